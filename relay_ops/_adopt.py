@@ -1,0 +1,52 @@
+"""Turns TVM's own take, gather and scatter operators into ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import relax, te
+
+from . import _operators as ours
+from ._keys import index, index_put
+from ._registry import Node
+
+
+def _take(builder: relax.BlockBuilder, call: Node) -> Node:
+    (a, indices), axis, mode = call.args, call.attrs.axis, str(call.attrs.mode)
+    axis = None if axis is None else int(axis)
+    if tvm.ir.is_prim_expr(indices):
+        indices = builder.emit_te(lambda i: te.compute((), lambda: i.astype("int64")), indices)
+    if mode == "nan":
+        # There, a negative index is out of range too.
+        wide = relax.op.astype(indices, "int64")
+        negative = relax.op.less(wide, relax.const(0, "int64"))
+        indices = relax.op.where(negative, relax.const(2**63 - 1, "int64"), wide)
+        return ours.take(a, indices, axis, "fill", fill_value=float("nan"))
+    # `fast` is TVM's default rather than a choice, and the check costs next to nothing.
+    return ours.take(a, indices, axis, "raise" if mode == "fast" else mode)
+
+
+_CONVERTERS: dict[str, Callable[[Any, Any], Node]] = {
+    "relax.take": _take,
+    "relax.gather_elements": lambda _, x: ours.gather_elements(*x.args, int(x.attrs.axis)),
+    "relax.gather_nd": lambda _, x: ours.gather_nd(*x.args, int(x.attrs.batch_dims)),
+    "relax.scatter_elements": lambda _, x: ours.scatter_elements(
+        *x.args, int(x.attrs.axis), str(x.attrs.reduction)
+    ),
+    "relax.scatter_nd": lambda _, x: ours.scatter_nd(*x.args, str(x.attrs.reduction)),
+    "relax.index_tensor": lambda _, x: index(x.args[0], _fields(x.args[1])),
+    "relax.index_put": lambda _, x: index_put(
+        x.args[0], _fields(x.args[1]), x.args[2], bool(x.attrs.accumulate)
+    ),
+}
+
+
+def _fields(tuple_node: Node) -> tuple[Node, ...]:
+    if isinstance(tuple_node, relax.Tuple):
+        return tuple(tuple_node.fields)
+    return tuple(relax.TupleGetItem(tuple_node, k) for k in range(len(tuple_node.ty.fields)))
+
+
+def legalize() -> Any:
+    """TVM's LegalizeOps, with its indexing operators lowered as ours."""
+    return relax.transform.LegalizeOps(_CONVERTERS)

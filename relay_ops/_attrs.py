@@ -1,0 +1,47 @@
+"""The attributes that our calls carry.
+
+Saved modules hold these by type key and field name: add fields with defaults, and rename nothing.
+"""
+
+from typing import Any
+
+from tvm.ir import Attrs
+from tvm_ffi.dataclasses import py_class
+
+
+@py_class("takeput.TakeAttrs", structural_eq="tree")
+class TakeAttrs(Attrs):
+    """Of take, take_along_axis, gather_elements and gather_nd."""
+
+    axis: int | None = None
+    mode: str = "clip"
+    batch_dims: int = 0
+    fill_value: Any = 0
+
+
+@py_class("takeput.WriteAttrs", structural_eq="tree")
+class WriteAttrs(Attrs):
+    """Of put, the index_* family and the scatters. Each reads the fields named in its signature."""
+
+    mode: str = "raise"
+    axis: int = 0
+    accumulate: bool = False
+    reduce: str = ""
+    reduction: str = ""
+    include_self: bool = True
+
+
+@py_class("takeput.BagAttrs", structural_eq="tree")
+class BagAttrs(Attrs):
+    reduce: str = "sum"
+    mode: str = "raise"
+    has_offsets: bool = False
+    has_weights: bool = False
+
+
+@py_class("takeput.KeyAttrs", structural_eq="tree")
+class KeyAttrs(Attrs):
+    """Of index and index_put. `form` is the key as Python writes it, with `_` for each argument."""
+
+    form: str = ""
+    accumulate: bool = False

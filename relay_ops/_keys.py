@@ -1,0 +1,101 @@
+"""`index` and `index_put` in a graph: a key travels as a form and a list of arguments."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+import topi
+from topi import _masks
+from topi._expr import variable
+from topi._key import MAX_AXIS_LENGTH, Listed, is_mask, parts_of
+from topi._plan import Plan, rule_of
+from topi._rule import Spec
+
+from ._attrs import KeyAttrs
+from ._registry import PREFIX, UNFUSED, Node, Operator, as_node, unknown_length
+
+_WORDS = {"None": None, "...": ...}
+
+
+def index(a: Node, key: Any) -> Node:
+    """`a[key]`, by NumPy's rules. With a boolean mask, only the result's rank is known."""
+    form, arguments = _encode("index", key)
+    return _index([a, *arguments], KeyAttrs(form))
+
+
+def index_put(a: Node, key: Any, values: Node, accumulate: bool = False) -> Node:
+    """`a` after `a[key] = values`. A boolean mask takes a single value."""
+    form, arguments = _encode("index_put", key)
+    return _index_put([a, *arguments, values], KeyAttrs(form, bool(accumulate)))
+
+
+def _encode(name: str, key: Any) -> tuple[str, list[Any]]:
+    words, arguments = [], []
+    for part in parts_of(key):
+        if part is None or part is ...:
+            words.append("None" if part is None else "...")
+        elif isinstance(part, slice):
+            bounds = (part.start, part.stop, part.step)
+            words.append(":".join("" if bound is None else "_" for bound in bounds))
+            arguments += [_within_int64(bound) for bound in bounds if bound is not None]
+        else:
+            words.append("_")
+            arguments.append(np.asarray(part) if isinstance(part, bool | np.bool_) else part)
+    return ",".join(words), [as_node(name, argument) for argument in arguments]
+
+
+def _within_int64(bound: Any) -> Any:
+    return max(-(2**63), min(bound, 2**63 - 1)) if isinstance(bound, int) else bound
+
+
+def _decode(form: str, arguments: Iterator[Any]) -> tuple[Any, ...]:
+    def part(word: str) -> Any:
+        if word in _WORDS:
+            return _WORDS[word]
+        bounds = [next(arguments) if bound else None for bound in word.split(":")]
+        return slice(*bounds) if ":" in word else bounds[0]
+
+    return tuple(part(word) for word in form.split(",") if word)
+
+
+def _plan_read(arguments: Sequence[Any], attrs: KeyAttrs) -> Plan:
+    rest = iter(arguments[1:])
+    key = _decode(attrs.form, rest)
+    listed = tuple(Listed(next(rest), tuple(x.shape)) if is_mask(x) else x for x in key)
+    return rule_of(topi.index)(arguments[0], listed)
+
+
+def _plan_write(arguments: Sequence[Any], attrs: KeyAttrs) -> Plan:
+    key = _decode(attrs.form, iter(arguments[1:]))
+    return rule_of(topi.index_put)(arguments[0], key, arguments[-1], attrs.accumulate)
+
+
+def _list_masks(builder: relax.BlockBuilder | None, arguments: list[Any], attrs: Any) -> list[Any]:
+    """Append the positions of each mask's true elements."""
+    if builder is None:
+        return arguments + [Spec((unknown_length(),), "int64") for x in arguments[1:] if is_mask(x)]
+    tensors = (x for x in arguments[1:] if isinstance(x.ty, relax.TensorType))
+    return arguments + [_true_positions(builder, x) for x in tensors if x.ty.dtype == "bool"]
+
+
+def _true_positions(builder: relax.BlockBuilder, mask: Node) -> Node:
+    def emit(define: Any, *arguments: Any) -> Node:
+        name = f"{PREFIX}_{define.__name__}"
+        return builder.emit_te(define, *arguments, primfunc_name_hint=name, primfunc_attrs=UNFUSED)
+
+    starts = emit(_masks.mask_starts, mask)
+    (total,) = lengths_from(builder, emit(_masks.mask_total, starts))
+    return emit(_masks.mask_positions, mask, starts, total)
+
+
+def lengths_from(builder: relax.BlockBuilder, vector: Node) -> list[Any]:
+    """Symbolic lengths that take the values of an int64 vector at run time."""
+    lengths = [variable("count") for _ in range(int(vector.ty.shape[0]))]
+    builder.match_cast(builder.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(lengths))
+    return lengths
+
+
+_index = Operator("index", _plan_read, _list_masks)
+_index_put = Operator("index_put", _plan_write)

@@ -1,0 +1,117 @@
+"""The checks in a stage, taken out of it so that a rule can choose when to make them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from topi._code import Code
+from topi._expr import (
+    IF_THEN_ELSE,
+    TRUE,
+    Expr,
+    any_of,
+    calls,
+    equal,
+    i64,
+    is_call,
+    is_constant,
+    rewrite,
+    rewrite_calls,
+    substitute,
+    uses,
+    variable,
+)
+from topi._modes import POSITION, REQUIRE, Failure, Position, Requirement
+
+from ._stages import Axes, Stage, loads, size
+
+_CANONICAL = [variable("axis") for _ in range(64)]
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """`valid` must hold at every point of `axes`."""
+
+    axes: Axes
+    valid: Expr
+    failure: Failure
+    # Where this holds, the stage cannot be left to notice a failure as it runs.
+    make_first: Expr
+    can_fail_midway: bool = False  # elsewhere, the stage sets a flag when it meets a failure
+
+    @staticmethod
+    def of(requirement: Requirement, axes: Axes) -> "Check":
+        return Check(axes, requirement.valid(), requirement.failure(), TRUE)
+
+    def is_same(self, other: "Check") -> bool:
+        return self.failure.template == other.failure.template and equal(self._form(), other._form())
+
+    def _form(self) -> list[Expr]:
+        names = dict(zip((axis.var for axis in self.axes), _CANONICAL, strict=False))
+        return list(substitute([self.valid, *(axis.extent for axis in self.axes)], names))
+
+
+def requirement_checks(stage: Stage) -> list[Check]:
+    requirements = map(Requirement.of, calls(stage.parts(), REQUIRE))
+    return [Check.of(each, _axes_of(stage, each.valid())) for each in requirements]
+
+
+def position_checks(stage: Stage) -> list[Check]:
+    checks = []
+    for index in positions(stage.parts()):
+        if is_constant(index.valid(), 1):
+            continue
+        axes = _axes_of(stage, index.raw)
+        others = tuple(a for a in stage.all_axes() if a not in axes and not loads(a.extent))
+        idle, no_room = size(others).equal(0), index.length.equal(0)
+        if index.mode == "raise":
+            checks.append(Check(axes, index.valid(), index.failure(), any_of([idle, no_room]), True))
+        else:
+            checks.append(Check(axes, any_of([idle, index.valid()]), index.failure(), no_room))
+    return checks
+
+
+def positions(root: Any) -> list[Position]:
+    return [Position.of(call) for call in calls(root, POSITION)]
+
+
+def without_requirements(root: Any, only: list[Expr] | None = None) -> Any:
+    """`root`, given that its requirements hold (or `only` these)."""
+
+    def fold(node: Expr) -> Expr:
+        if isinstance(node, tirx.And):
+            return tirx.all(node.a, node.b)
+        if is_call(node, REQUIRE) and (only is None or any(equal(node, call) for call in only)):
+            return TRUE
+        if is_call(node, IF_THEN_ELSE):
+            condition, then, _ = node.args
+            return then if is_constant(condition, 1) else node
+        return node
+
+    return rewrite(root, (tirx.And, tvm.ir.Call), fold)
+
+
+def bind_positions(code: Code, root: Any, flag: Any = None) -> Any:
+    """`root` with each position worked out once. An invalid index sets `flag`, where given."""
+    bound = []
+    for call in calls(root, POSITION):
+        index = Position.of(call)
+        index = replace(index, raw=code.let("index", index.raw))
+        bound.append((call, code.let("position", index.resolved())))
+        if flag is not None and index.mode == "raise":
+            with code.when(tirx.Not(index.valid())):
+                code.store(flag, 0, i64(1))
+    return rewrite_calls(root, POSITION, lambda x: next(v for call, v in bound if equal(call, x)))
+
+
+def _axes_of(stage: Stage, expr: Expr) -> Axes:
+    """The axes that `expr` depends on, with those that their extents depend on."""
+    needed: list[Any] = [expr]
+    axes: Axes = ()
+    for axis in reversed(stage.all_axes()):
+        if uses(needed, axis.var):
+            needed.append(axis.extent)
+            axes = (axis, *axes)
+    return axes

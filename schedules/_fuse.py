@@ -1,0 +1,126 @@
+"""Folds stages into the ones that read them, so that intermediate tensors are never written."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import tvm
+from tvm import tirx
+
+from topi._code import Buffer
+from topi._expr import Expr, calls, collect, distinct, equal, i64, is_constant, rewrite, substitute
+from topi._modes import POSITION
+
+from ._stages import Loops, Map, Reduce, Stage, Store, loads
+
+SameLength = Callable[[Expr, Expr], bool]
+
+
+def fuse(stages: list[Stage], scratch: list[Buffer], same: SameLength) -> list[Stage]:
+    stages = list(stages)
+    for at in reversed(range(len(stages))):
+        producer, later = stages[at], stages[at + 1 :]
+        if not isinstance(producer, Map | Reduce) or not _can_move(producer, stages, scratch):
+            continue
+        reads = [(stage, load) for stage in later for load in _reads(stage, producer)]
+        if isinstance(producer, Map) and _should_inline(producer, reads, same):
+            stages[at:] = [_inline(producer, stage) for stage in later]
+        elif isinstance(producer, Reduce) and _is_epilogue(producer, reads, same):
+            reader, load = reads[0]
+            stages[at:] = [_absorb(producer, s, load) if s is reader else s for s in later]
+    return stages
+
+
+def _can_move(producer: Store, stages: list[Stage], scratch: list[Buffer]) -> bool:
+    """Whether the producer would give the same values at any later point."""
+    buffer = producer.target.source
+    touched = [load.source for load in loads(producer.parts())]
+    later = stages[stages.index(producer) + 1 :]
+    writers = sum(buffer.same_as(written) for stage in stages for written in stage.written())
+    return (
+        writers == 1
+        and any(buffer.same_as(candidate) for candidate in scratch)
+        and all(isinstance(x, tirx.Var | tirx.IntImm) for x in producer.target.indices)
+        and not any(x.same_as(y) for stage in later for x in stage.written() for y in touched)
+    )
+
+
+def _reads(stage: Stage, producer: Store) -> list[Expr]:
+    return distinct(x for x in loads(stage.parts()) if x.source.same_as(producer.target.source))
+
+
+def _should_inline(producer: Map, reads: list[tuple[Stage, Expr]], same: SameLength) -> bool:
+    if calls(producer.value, POSITION):
+        # The reader must meet every index, to check it, and indices must not depend on others.
+        return all(
+            _covers(stage, load, same)
+            and not isinstance(stage, Loops)
+            and not _reads_in(calls(stage.parts(), POSITION), load)
+            for stage, load in reads
+        )
+    if _only_moves(producer.value):
+        return True
+    expensive = any(call.op.name != "tirx.reinterpret" for call in collect(producer.value, tvm.ir.Call))
+    return len(reads) <= 1 and all(
+        _covers(stage, load, same) and (not expensive or _reads_once(stage, load))
+        for stage, load in reads
+    )
+
+
+def _only_moves(value: Expr) -> bool:
+    while isinstance(value, tirx.Cast):
+        value = value.value
+    return isinstance(value, tvm.ir.TensorLoad | tirx.IntImm | tirx.FloatImm)
+
+
+def _reads_in(roots: list[Expr], load: Expr) -> bool:
+    return any(found.source.same_as(load.source) for found in loads(roots))
+
+
+def _covers(stage: Stage, load: Expr, same: SameLength) -> bool:
+    """Whether `load` visits all of its buffer, and nothing beyond it, over the stage's axes."""
+    extents = {axis.var: axis.extent for axis in stage.all_axes()}
+    for index, dim in zip(load.indices, load.source.ty.shape, strict=True):
+        extent = i64(1) if is_constant(index, 0) else extents.pop(index, None)
+        if extent is None or not same(extent, i64(dim)):
+            return False
+    return True
+
+
+def _reads_once(stage: Stage, load: Expr) -> bool:
+    return sum(isinstance(index, tirx.Var) for index in load.indices) == len(stage.all_axes())
+
+
+def _bindings(producer: Store, load: Expr) -> dict[Expr, Expr]:
+    pairs = zip(producer.target.indices, load.indices, strict=True)
+    return {var: i64(index) for var, index in pairs if isinstance(var, tirx.Var)}
+
+
+def _inline(producer: Map, stage: Stage) -> Stage:
+    def expand(load: Expr) -> Expr:
+        if not load.source.same_as(producer.target.source):
+            return load
+        return substitute(producer.value, _bindings(producer, load))
+
+    if not _reads(stage, producer):
+        return stage
+    return stage.map(lambda part: rewrite(part, tvm.ir.TensorLoad, expand))
+
+
+def _is_epilogue(producer: Reduce, reads: list[tuple[Stage, Expr]], same: SameLength) -> bool:
+    if len(reads) != 1:
+        return False
+    stage, load = reads[0]
+    in_order = [index for index in load.indices if isinstance(index, tirx.Var)]
+    return (
+        isinstance(stage, Map)
+        and not calls(stage.value, POSITION)
+        and _covers(stage, load, same)
+        and equal(in_order, [axis.var for axis in stage.axes])
+    )
+
+
+def _absorb(producer: Reduce, reader: Stage, load: Expr) -> Reduce:
+    assert isinstance(reader, Map)
+    moved = producer.map(lambda part: substitute(part, _bindings(producer, load)))
+    finish = rewrite(reader.value, tvm.ir.TensorLoad, lambda x: moved.finish if equal(x, load) else x)
+    return replace(moved, axes=reader.axes, target=reader.target, finish=finish)

@@ -1,0 +1,160 @@
+"""The target-independent half of a schedule: a PrimFunc becomes fused, flat stages and checks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import tirx
+
+from topi._code import Buffer, Code
+from topi._expr import Expr, calls, collect, equal, rewrite_calls, simplify, substitute, uses
+from topi._modes import POSITION, REQUIRE, TRUSTED, Position, Requirement
+
+from ._checks import Check, position_checks, positions, requirement_checks, without_requirements
+from ._fuse import SameLength, fuse
+from ._memory import Memory, merge_axes
+from ._stages import Axes, Loops, Map, Scatter, Stage, UnknownFormError, loads, parse, split_rows
+
+RULES = "takeput.rules"  # the attribute in which a scheduled function names the rules it got
+
+
+@dataclass(frozen=True)
+class Options:
+    check_indices: bool = True
+    deterministic: bool = False
+    keep_output: bool = False  # a call that raises must leave the output as it was
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    stage: Stage
+    checks: list[Check]  # those that no earlier step has made
+    private: Axes = ()  # a scatter's axes whose points never write to the same element
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    func: tirx.PrimFunc
+    memory: Memory
+    shape_checks: list[Check]
+    steps: list[Step]
+
+    def finish(self, code: Code, rules: list[str]) -> tirx.PrimFunc:
+        attrs = {"tirx.is_scheduled": True, RULES: list(dict.fromkeys(rules))}
+        return self.func.with_body(code.result()).with_attrs(attrs)
+
+
+def prepare(func: tirx.PrimFunc, options: Options) -> Program:
+    """Raises UnknownFormError for a function that is not made of stages."""
+    if not options.check_indices:
+        func = func.with_body(rewrite_calls(func.body, POSITION, _trust))
+    stages, scratch = parse(func)
+    loop_vars = [axis.var for stage in stages for axis in stage.all_axes()]
+    on_shapes = [
+        call
+        for call in calls([stage.parts() for stage in stages], REQUIRE)
+        if not loads(call) and not any(uses(call, var) for var in loop_vars)
+    ]
+    if on_shapes:
+        stages = [stage.map(lambda x: without_requirements(x, on_shapes)) for stage in stages]
+    requirements = [Requirement.of(call) for call in on_shapes]
+    same = _length_comparison(requirements)
+    stages = fuse([stage for stage in stages if not _copies_itself(stage)], scratch, same)
+    written = [buffer for stage in stages for buffer in stage.written()]
+    memory = Memory(func.params, [x for x in scratch if any(map(x.same_as, written))])
+    shape_checks = [Check.of(requirement, ()) for requirement in requirements]
+    return Program(func, memory, shape_checks, list(_steps(stages, memory, same)))
+
+
+def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[Step]:
+    made: list[Check] = []
+    for stage in stages:
+        _refuse_unknown_uses(stage)
+        stage = merge_axes(stage, same)
+        private = _private_axes(stage) if isinstance(stage, Scatter) else ()
+        stage = stage.map(memory.flatten)
+        checks = requirement_checks(stage)
+        if checks:
+            stage = stage.map(without_requirements)
+        checks = [x for x in checks + position_checks(stage) if not any(map(x.is_same, made))]
+        made += checks
+        names = {axis.var for axis in private}
+        yield Step(stage, checks, tuple(axis for axis in stage.axes if axis.var in names))
+
+
+def _refuse_unknown_uses(stage: Stage) -> None:
+    nested = any(positions(index.raw) for index in positions(stage.parts()))
+    if nested or (isinstance(stage, Loops) and positions(stage.body)):
+        raise UnknownFormError
+    variables = collect(stage.parts(), tirx.Var)
+    accesses = len(loads(stage.parts())) + len(collect(stage.parts(), tirx.BufferStore))
+    declared = len(collect(stage.parts(), tirx.AllocBuffer))
+    if sum(map(tirx.is_buffer_var, variables)) > accesses + declared:
+        raise UnknownFormError  # a buffer is used by its address
+
+
+def _private_axes(stage: Scatter) -> Axes:
+    """Axes that have a coordinate of the target to themselves: `start + step * var`."""
+
+    def owns(index: Expr, var: Expr) -> bool:
+        others = (axis.var for axis in stage.axes if not axis.var.same_as(var))
+        if not uses(index, var) or loads(index) or any(uses(index, other) for other in others):
+            return False
+        step = simplify(substitute(index, {var: var + 1}) - index)
+        return isinstance(step, tirx.IntImm) and int(step) != 0
+
+    return tuple(a for a in stage.axes if any(owns(index, a.var) for index in stage.target.indices))
+
+
+def _length_comparison(requirements: list[Requirement]) -> SameLength:
+    """Compares lengths, knowing the equalities that the kernel checks before it starts."""
+    aliases: dict[Expr, Expr] = {}
+    for requirement in requirements:
+        value, wanted = substitute([requirement.value, requirement.low], aliases)
+        if equal(requirement.low, requirement.high):
+            value, wanted = (value, wanted) if isinstance(value, tirx.Var) else (wanted, value)
+            if isinstance(value, tirx.Var) and not uses(wanted, value):
+                aliases = {var: substitute(x, {value: wanted}) for var, x in aliases.items()}
+                aliases[value] = wanted
+
+    def same(first: Expr, second: Expr) -> bool:
+        first, second = substitute([first, second], aliases)
+        return equal(first, second) or equal(simplify(first), simplify(second))
+
+    return same
+
+
+def _copies_itself(stage: Stage) -> bool:
+    return isinstance(stage, Map) and equal(stage.target, stage.value)
+
+
+def _trust(call: Expr) -> Expr:
+    index = Position.of(call)
+    return replace(index, mode=TRUSTED).marker() if index.mode == "raise" else call
+
+
+def in_place(func: tirx.PrimFunc, param: Buffer) -> tirx.PrimFunc | None:
+    """`func` without its output, working on `param`, where it begins by copying that one over."""
+    *inputs, output = func.params
+    try:
+        stages, _ = parse(func)
+    except UnknownFormError:
+        return None
+    readers: list[Any] = [s for s in stages if uses(s.parts(), param)]
+    if len(readers) != 1 or not isinstance(readers[0], Map):
+        return None
+    copy = readers[0]
+    if not copy.target.source.same_as(output) or not equal(param.ty.shape, output.ty.shape):
+        return None
+    if not equal(substitute(copy.value, {param: output}), copy.target):
+        return None
+    return tirx.PrimFunc(inputs, substitute(func.body, {output: param}), func.ret_type, func.attrs)
+
+
+def scatter_rows(step: Step) -> tuple[Axes, Axes]:
+    """A scatter's axes that choose a destination row, and those that run along the row."""
+    stage = step.stage
+    assert isinstance(stage, Scatter)
+    choosers = [stage.guard, *(index.raw for index in positions(stage.parts()))]
+    choosers += [axis.var for axis in stage.axes if axis not in step.private]
+    return split_rows(stage.axes, choosers + [axis.var for axis in stage.axes[:1]])

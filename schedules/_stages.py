@@ -1,0 +1,231 @@
+"""A PrimFunc as a list of stages: the few kinds of loop nest that the rules know how to run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
+
+import tvm
+from tvm import s_tir, tirx
+
+from topi._code import Buffer, Code, Stmt
+from topi._expr import (
+    TRUE,
+    Expr,
+    collect,
+    dtype_of,
+    equal,
+    i64,
+    is_constant,
+    product,
+    rewrite,
+    substitute,
+    uses,
+    variable,
+)
+from topi._scatter import COMBINE, accumulator
+
+S = TypeVar("S", bound="Stage")
+
+
+class UnknownFormError(Exception):
+    """The function holds a statement that is none of the stages."""
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    var: Expr
+    extent: Expr
+
+
+Axes = tuple[Axis, ...]
+
+
+def size(axes: Axes) -> Expr:
+    return i64(product(axis.extent for axis in axes))
+
+
+def loads(root: Any) -> list[Expr]:
+    return collect(root, tvm.ir.TensorLoad)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    axes: Axes
+
+    def all_axes(self) -> Axes:
+        return self.axes
+
+    def parts(self) -> list[Any]:
+        """Every expression and statement of the stage."""
+        own = (getattr(self, field.name) for field in fields(self))
+        extents = [axis.extent for axis in self.all_axes()]
+        return [part for part in own if isinstance(part, tvm.Object)] + extents
+
+    def map(self: S, change: Callable[[Any], Any]) -> S:
+        def changed(part: Any) -> Any:
+            if isinstance(part, tuple):
+                return tuple(Axis(axis.var, change(axis.extent)) for axis in part)
+            return change(part) if isinstance(part, tvm.Object) else part
+
+        return replace(self, **{f.name: changed(getattr(self, f.name)) for f in fields(self)})
+
+    def written(self) -> list[Buffer]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Loops(Stage):
+    """Any `body`, at points that are independent of each other."""
+
+    body: Stmt
+
+    def written(self) -> list[Buffer]:
+        return [store.buffer for store in collect(self.body, tirx.BufferStore)]
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Stage):
+    target: Expr  # a load of the element that is written
+    value: Expr
+
+    def written(self) -> list[Buffer]:
+        return [self.target.source]
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Store):
+    """`target = value`, once for each element: a gather, or elementwise work."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Store):
+    """In order, `if guard: target = combine(combiner, target, value)`."""
+
+    guard: Expr
+    combiner: str
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Store):
+    """`total = initial`; along `over`, `total = value`; then `target = finish`."""
+
+    over: Axes
+    total: Expr
+    initial: Expr
+    finish: Expr
+
+    def all_axes(self) -> Axes:
+        return self.axes + self.over
+
+
+def parse(func: tirx.PrimFunc) -> tuple[list[Stage], list[Buffer]]:
+    """The stages of `func`, and the scratch buffers between them."""
+    scratch: list[Buffer] = []
+    return [_without_unit_axes(stage) for stage in _walk(func.body, (), scratch)], scratch
+
+
+def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
+    if isinstance(node, tirx.SeqStmt) and not axes:
+        for child in node.seq:
+            yield from _walk(child, axes, scratch)
+    elif isinstance(node, tirx.For) and is_constant(node.min, 0) and node.step is None:
+        var = variable(node.loop_var.name)
+        body = substitute(node.body, {node.loop_var: var.astype(dtype_of(node.loop_var))})
+        axes = (*axes, Axis(var, i64(node.extent)))
+        if node.kind == tirx.ForKind.SERIAL:
+            yield from _walk(body, axes, scratch)
+        elif node.kind == tirx.ForKind.PARALLEL and len(axes) == 1 and _is_plain(body):
+            yield Loops(axes, body)
+        else:
+            raise UnknownFormError
+    elif isinstance(node, s_tir.SBlockRealize):
+        yield from _walk_block(node, axes, scratch)
+    elif isinstance(node, tirx.BufferStore):
+        yield _map(node, axes)
+    else:
+        yield _scatter(node, axes)
+
+
+def _walk_block(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
+    block = node.block
+    if block.match_buffers or not is_constant(node.predicate, 1) or (axes and block.alloc_buffers):
+        raise UnknownFormError
+    scratch.extend(block.alloc_buffers)
+    bindings = list(zip(block.iter_vars, node.iter_values, strict=True))
+    values = {it.var: value for it, value in bindings}
+    body = substitute(block.body, values)
+    if block.init is None:
+        yield from _walk(body, axes, scratch)
+        return
+    reduced = [value for it, value in bindings if it.iter_type == tirx.IterVar.CommReduce]
+    over = tuple(axis for axis in axes if uses(reduced, axis.var))
+    spatial = tuple(axis for axis in axes if axis not in over)
+    yield _reduce(substitute(block.init, values), body, spatial, over)
+
+
+def _map(store: Stmt, axes: Axes) -> Map:
+    target = store.buffer[tuple(store.indices)]
+    reads_itself = uses(store.value, store.buffer) and not equal(store.value, target)
+    if reads_itself or not _one_element_each(target, axes):
+        raise UnknownFormError
+    return Map(axes, target, store.value)
+
+
+def _one_element_each(target: Expr, axes: Axes) -> bool:
+    indices = [i64(index.value if isinstance(index, tirx.Cast) else index) for index in target.indices]
+    wide = [axis.var for axis in axes if not is_constant(axis.extent, 1)]
+    return all(any(index.same_as(var) for index in indices) for var in wide)
+
+
+def _scatter(node: Stmt, axes: Axes) -> Scatter:
+    guard = TRUE
+    if isinstance(node, tirx.IfThenElse) and node.else_case is None:
+        guard, node = node.condition, node.then_case
+    if not isinstance(node, tirx.AttrStmt) or node.attr_key != COMBINE:
+        raise UnknownFormError
+    update, store = node.body.seq
+    target = store.buffer[tuple(store.indices)]
+    return Scatter(axes, target, update.value, guard, str(node.value.value))
+
+
+def _reduce(init: Stmt, step: Stmt, axes: Axes, over: Axes) -> Stage:
+    if not isinstance(step, tirx.BufferStore) or not isinstance(init, tirx.BufferStore):
+        if not _is_plain(step):
+            raise UnknownFormError
+        code = Code()
+        code.emit(init)
+        with code.grid([axis.extent for axis in over]) as steps:
+            code.emit(substitute(step, dict(zip((a.var for a in over), steps, strict=True))))
+        return Loops(axes, code.result())
+    target = step.buffer[tuple(step.indices)]
+    if not _one_element_each(target, axes):
+        raise UnknownFormError
+    dtype = dtype_of(target)
+    if isinstance(step.value, tirx.Add) and equal(step.value.a, target):
+        total = variable("total", accumulator(dtype))
+        value = tirx.Add(total, step.value.b.astype(accumulator(dtype)))
+    else:
+        total = variable("total", dtype)
+        value = rewrite(step.value, tvm.ir.TensorLoad, lambda x: total if equal(x, target) else x)
+    return Reduce(axes, target, value, over, total, init.value.astype(dtype_of(total)), total.astype(dtype))
+
+
+def _is_plain(body: Stmt) -> bool:
+    loops = collect(body, tirx.For)
+    return not collect(body, s_tir.SBlock) and all(x.kind == tirx.ForKind.SERIAL for x in loops)
+
+
+def _without_unit_axes(stage: S) -> S:
+    zeros = {axis.var: i64(0) for axis in stage.all_axes() if is_constant(axis.extent, 1)}
+    return keep_axes(stage.map(lambda part: substitute(part, zeros)), lambda a: a.var not in zeros)
+
+
+def keep_axes(stage: S, keep: Callable[[Axis], bool]) -> S:
+    lists = {name: getattr(stage, name) for name in ("axes", "over") if hasattr(stage, name)}
+    return replace(stage, **{name: tuple(filter(keep, axes)) for name, axes in lists.items()})
+
+
+def split_rows(axes: Axes, choosers: list[Expr]) -> tuple[Axes, Axes]:
+    """The axes up to the last one that `choosers` depend on, and the rest: those of a row."""
+    cut = max((k + 1 for k, axis in enumerate(axes) if uses(choosers, axis.var)), default=0)
+    return axes[:cut], axes[cut:]

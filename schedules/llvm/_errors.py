@@ -1,0 +1,60 @@
+"""Raising from a CPU kernel.
+
+An assertion inside a parallel loop can be lost, so threads only set a flag. The calling thread
+then finds the first offender, which is the same one at any thread count.
+"""
+
+from tvm import tirx
+
+from topi._code import Buffer, Code
+from topi._expr import Expr, i64, substitute
+
+from .._checks import Check, positions
+from .._memory import count, total_bytes
+from .._stages import Scatter, Stage, loads, size
+from ._loops import Share, every, runs, share_out
+from ._machine import PRIVATE_CACHE_BYTES, Kernel
+
+_INDEX_WORK = 8
+
+
+def report(code: Code, failed: Buffer, check: Check) -> None:
+    """Record the first failure of `check`, unless an earlier one was."""
+    with code.when(failed[0].equal(0)), every(code, check.axes) as at:
+        with code.when(tirx.all(failed[0].equal(0), tirx.Not(substitute(check.valid, at)))):
+            check.failure.record(code, substitute(list(check.failure.numbers), at))
+            code.store(failed, 0, i64(1))
+
+
+def survey(kernel: Kernel, check: Check) -> None:
+    """Set the flag if `check` fails anywhere: all threads, and no branch per index."""
+    code = kernel.code
+    if not check.axes or any(loads(axis.extent) for axis in check.axes):
+        code.store(kernel.flag, 0, i64(1))  # leaves it to `report`
+        return
+
+    def body(share: Share) -> None:
+        invalid = code.cell("invalid", i64(0))
+        with runs(code, check.axes, share) as (at, first, last), code.between("index", first, last) as step:
+            valid = substitute(check.valid, at | {check.axes[-1].var: step})
+            code.store(invalid, 0, invalid[0] | i64(tirx.Not(valid)))
+        with code.when(invalid[0] != 0):
+            code.store(kernel.flag, 0, i64(1))
+
+    with code.when(size(check.axes) > 0):
+        share_out(code, size(check.axes) * _INDEX_WORK, body)
+
+
+def cheaper_to_undo(kernel: Kernel, stage: Stage) -> Expr:
+    """Whether saving a scatter's whole destination costs less than reading its indices twice."""
+    if not isinstance(stage, Scatter) or not kernel.memory.is_compact(stage.target.source):
+        return tirx.const(False, "bool")
+    destination = stage.target.source
+    indices = [load.source for index in positions(stage.target) for load in loads(index.raw)]
+    many = sum(map(count, indices), i64(0)) >= total_bytes(destination)
+    return tirx.all(total_bytes(destination) <= PRIVATE_CACHE_BYTES, many)
+
+
+def copy(code: Code, source: Buffer, target: Buffer, length: Expr) -> None:
+    with code.loop("element", length) as step:
+        code.store(target, step, source[step])

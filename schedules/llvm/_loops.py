@@ -1,0 +1,159 @@
+"""The loop shapes that the CPU rules share: threads, runs along an axis, and vectors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import tvm
+from tvm import tirx
+
+from topi._code import Code
+from topi._expr import Expr, collect, i64, substitute, unravel_index, uses
+
+from .._memory import item_bytes
+from .._stages import Axes, loads, size
+from ._machine import Machine, shift_down
+
+SHARES = 1024  # work is dealt to threads in this many parts, enough for any core count
+# Work is counted in bytes streamed from cache. Below this, about 15 microseconds, a second thread
+# does not win back its launch.
+PARALLEL_WORK = 256 << 10
+ELEMENT_WORK = 12  # one indexed access
+MISS_WORK = 64  # one indexed access to a table beyond the private cache
+CALL_WORK = 64  # one call of exp, erf or the like
+
+Values = dict[Expr, Expr]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One thread's part of the work: shares `first` up to `last`, out of SHARES."""
+
+    first: Expr
+    last: Expr
+
+    def of(self, code: Code, total: Expr) -> tuple[Expr, Expr]:
+        if self is WHOLE:
+            return i64(0), total
+        begin, end = (shift_down(total * edge, SHARES) for edge in (self.first, self.last))
+        return code.let("begin", begin), code.let("end", end)
+
+
+WHOLE = Share(i64(0), i64(SHARES))
+
+
+@contextmanager
+def threads(code: Code) -> Iterator[Share]:
+    """Run the body once on each thread of TVM's pool."""
+    with code.attribute("pragma_parallel_launch_point", tirx.const(1, "int32")):
+        first, last = code.cell("first", i64(SHARES)), code.cell("last", i64(0))
+        # TIR cannot name its thread, but the iterations that a thread is dealt tell its share.
+        with code.loop("share", SHARES, tirx.ForKind.PARALLEL) as share:
+            code.store(first, 0, tirx.min(first[0], share))
+            code.store(last, 0, share + 1)
+        with code.when(first[0] < last[0]):
+            yield Share(code.let("first", first[0]), code.let("last", last[0]))
+
+
+def share_out(code: Code, work: Expr, body: Callable[[Share], None]) -> None:
+    """Run `body` on all threads, or on this one alone where `work` is small."""
+
+    def parallel() -> None:
+        with threads(code) as share:
+            body(share)
+
+    code.branch(work >= PARALLEL_WORK, parallel, lambda: body(WHOLE))
+
+
+def element_work(value: Expr, target: Expr) -> int:
+    costly = [x for x in collect(value, tvm.ir.Call) if str(x.ty.dtype).startswith("float")]
+    return item_bytes(target) * max(len(loads(value)) // 2, 1) + CALL_WORK * len(costly)
+
+
+def values_at(axes: Axes, flat: Expr) -> Values:
+    coords = unravel_index(flat, [axis.extent for axis in axes])
+    return {axis.var: coord for axis, coord in zip(axes, coords, strict=True)}
+
+
+@contextmanager
+def points(code: Code, axes: Axes, share: Share) -> Iterator[Values]:
+    with code.between("point", *share.of(code, size(axes))) as point:
+        yield {var: code.let(var.name, x) for var, x in values_at(axes, point).items()}
+
+
+@contextmanager
+def runs(code: Code, axes: Axes, share: Share) -> Iterator[tuple[Values, Expr, Expr]]:
+    """A share of non-empty `axes` as runs along the last: the other axes' values, and its range."""
+    begin, end = share.of(code, size(axes))
+    *lead, run = axes
+    if not lead:
+        yield {}, begin, end
+        return
+    length = code.let("length", run.extent)
+    first_line, last_line = i64(0), size(tuple(lead))
+    if share is not WHOLE:
+        first_line, last_line = tirx.truncdiv(begin, length), tirx.truncdiv(end + length - 1, length)
+    with code.between("line", code.let("line", first_line), last_line) as line:
+        values = {var: code.let(var.name, x) for var, x in values_at(tuple(lead), line).items()}
+        if share is WHOLE:
+            yield values, i64(0), length
+        else:
+            first = code.let("first", tirx.max(begin - line * length, 0))
+            yield values, first, code.let("last", tirx.min(end - line * length, length))
+
+
+@contextmanager
+def every(code: Code, axes: Axes, given: Values | None = None) -> Iterator[Values]:
+    """Plain nested loops. An extent may depend on the axes before it, and on those `given`."""
+    if not axes:
+        yield {}
+        return
+    with every(code, axes[:-1], given) as outer:
+        axis = axes[-1]
+        with code.loop(axis.var.name, substitute(axis.extent, (given or {}) | outer)) as var:
+            yield outer | {axis.var: var}
+
+
+def lane_count(machine: Machine, root: list[Expr], var: Expr) -> int:
+    """How many of the widest elements that move with `var` fit a vector."""
+    sizes = [item_bytes(load) for load in loads(root) if uses(load, var)]
+    return machine.vector_bytes // max(sizes, default=4)
+
+
+def vectors(
+    code: Code, first: Expr, last: Expr, lanes: int, write: Callable[[Expr], None], overlap: bool
+) -> None:
+    """Call `write` for each position of a range, `lanes` at a time.
+
+    Where writing twice is harmless, `overlap` ends with a whole vector instead of single elements.
+    """
+    count, half = code.let("count", last - first), lanes // 2
+
+    def vector(start: Expr, width: int) -> None:
+        with code.lanes(width) as lane:
+            write(start + lane)
+
+    def singles(begin: Expr) -> None:
+        with code.loop("rest", (last - begin) & (half - 1)) as step:
+            write(begin + step)
+
+    def whole(number: Expr) -> None:
+        with code.loop("vector", number) as step:
+            vector(first + step * lanes, lanes)
+
+    def long() -> None:
+        whole(shift_down(count - 1, lanes))
+        vector(last - lanes, lanes)
+
+    def two_halves() -> None:
+        vector(first, half)
+        vector(last - half, half)
+
+    if overlap:
+        short = lambda: code.branch(count >= half, two_halves, lambda: singles(first))  # noqa: E731
+        code.branch(count >= lanes, long, short)
+        return
+    whole(shift_down(count, lanes))
+    with code.when((count & half) != 0):
+        vector(first + (count & -lanes), half)
+    singles(first + (count & -half))

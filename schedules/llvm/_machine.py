@@ -1,0 +1,80 @@
+"""What the rules know of a CPU, and the instructions that TIR has no statement for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import StringImm
+from tvm.target import Target, codegen
+
+from topi._code import Buffer, Code
+from topi._expr import Expr, i64
+
+from .._memory import Memory, item_bytes, offset_of
+
+LINE_BYTES = 64
+# A core's own cache, at the small end of current CPUs. A table beyond it is worth a prefetch;
+# one within it is only slowed by the extra instructions.
+PRIVATE_CACHE_BYTES = 512 << 10
+# An output beyond this would evict the shared cache, so it goes straight to memory instead.
+STREAM_BYTES = 4 << 20
+STREAM_UNIT_BYTES = 16  # what malloc aligns to, so ordinary arrays qualify
+# Bytes requested ahead of use: memory latency times one core's bandwidth.
+PREFETCH_BYTES = 4096
+PREFETCH_ROWS = 16  # more rows than this ahead outnumber the misses that a core can track
+
+
+@dataclass(frozen=True)
+class Machine:
+    vector_bytes: int
+    registers: int
+    can_stream: bool
+
+    @staticmethod
+    def of(target: Target) -> "Machine":
+        vector_bytes = max(codegen.llvm_get_vector_width(target) // 8, 16)
+        x86 = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple())).startswith("x86")
+        return Machine(vector_bytes, 16 if x86 and vector_bytes < 64 else 32, x86)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What every rule needs while it writes one function."""
+
+    code: Code
+    machine: Machine
+    memory: Memory
+    flag: Buffer  # set by any thread that meets an invalid index
+
+
+def prefetch(code: Code, load: Expr, write: bool = False) -> None:
+    address = tirx.address_of(load)
+    code.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch.p0", address, int(write), 3, 1))
+
+
+def prefetch_row(code: Code, first: Expr, length: Expr, write: bool = False) -> None:
+    """Request the `length` (at least 1) elements from the load `first` on, a line at a time."""
+    per_line = LINE_BYTES // item_bytes(first)
+    length = tirx.min(length, PREFETCH_BYTES // item_bytes(first))
+    start = code.let("row", offset_of(first))
+    with code.loop("line", shift_down(length + (per_line - 1), per_line)) as line:
+        prefetch(code, first.source[start + line * per_line], write)
+    prefetch(code, first.source[start + length - 1], write)  # the row may straddle one more line
+
+
+def rows_ahead(row_bytes: Expr) -> Expr:
+    return tirx.min(tirx.truncdiv(PREFETCH_BYTES, tirx.max(row_bytes, 1)) + 1, PREFETCH_ROWS)
+
+
+def shift_down(value: Expr, power_of_two: int) -> Expr:
+    return i64(value) >> (power_of_two.bit_length() - 1)
+
+
+def stream(code: Code, target: Expr, source: Expr) -> None:
+    """Copy one aligned unit from the load `source` to the load `target`, around the caches."""
+    pointers = (tirx.address_of(load) for load in (target, source))
+    code.evaluate(tirx.call_extern("int32", "takeput_stream", *pointers))
+
+
+def finish_streaming(code: Code) -> None:
+    code.evaluate(tirx.call_llvm_intrin("void", "llvm.x86.sse.sfence"))

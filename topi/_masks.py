@@ -1,0 +1,57 @@
+"""The positions of a mask's true elements: count them by blocks, then list each block's."""
+
+from tvm import te, tirx
+
+from ._code import Buffer, Code
+from ._expr import Dim, Expr, i64, product, unravel_index
+from ._plan import compute, extern
+from ._rule import shape_of
+
+_BLOCK_BITS = 10  # blocks long enough to make the one serial pass over them negligible
+
+
+def mask_starts(mask: te.Tensor) -> te.Tensor:
+    """How many true elements precede each block of `mask`. The last entry is their total."""
+    blocks = block_count(product(shape_of(mask)))
+
+    def write(code: Code, starts: Buffer) -> None:
+        with code.loop("block", blocks, tirx.ForKind.PARALLEL) as block:
+            count = code.cell("count", i64(0))
+            with code.between("flat", *_block_range(mask, block)) as flat:
+                code.store(count, 0, count[0] + i64(_at(mask, flat)))
+            code.store(starts, block + 1, count[0])
+        with code.loop("once", 1, tirx.ForKind.PARALLEL):
+            code.store(starts, 0, i64(0))
+            with code.loop("block", blocks) as block:
+                code.store(starts, block + 1, starts[block + 1] + starts[block])
+
+    return extern("mask_starts", [((blocks + 1,), "int64")], write)
+
+
+def mask_total(starts: te.Tensor) -> te.Tensor:
+    return compute((1,), lambda coords: starts(i64(starts.shape[0]) - 1), "mask_total")
+
+
+def mask_positions(mask: te.Tensor, starts: te.Tensor, total: Dim) -> te.Tensor:
+    def write(code: Code, positions: Buffer) -> None:
+        with code.loop("block", i64(starts.shape[0]) - 1, tirx.ForKind.PARALLEL) as block:
+            slot, end = code.cell("slot", starts(block)), code.let("end", starts(block + 1))
+            # Storing every position and keeping only the true ones avoids a branch on the mask.
+            with code.between("flat", *_block_range(mask, block)) as flat, code.when(slot[0] < end):
+                code.store(positions, slot[0], flat)
+                code.store(slot, 0, slot[0] + i64(_at(mask, flat)))
+
+    return extern("mask_positions", [((total,), "int64")], write)
+
+
+def block_count(size: Dim) -> Dim:
+    return (size + (1 << _BLOCK_BITS) - 1) // (1 << _BLOCK_BITS)
+
+
+def _block_range(mask: te.Tensor, block: Expr) -> tuple[Expr, Expr]:
+    size = i64(product(shape_of(mask)))
+    return block << _BLOCK_BITS, tirx.min((block + 1) << _BLOCK_BITS, size)
+
+
+def _at(mask: te.Tensor, flat: Expr) -> Expr:
+    return mask(*unravel_index(flat, shape_of(mask)))

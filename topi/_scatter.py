@@ -1,0 +1,201 @@
+"""The scatter primitive: a copy of the data, then the plain loop over the indices."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from tvm import te, tirx
+from tvm.ir import StringImm
+
+from ._code import Buffer, Code
+from ._expr import Expr, dtype_of, equal, i64, ravel_index, variable
+from ._plan import Access, Coords, Plan, compute, extern, full, guarded, zeros_like
+from ._rule import Operand, element, is_float, is_one, shape_of
+
+COMBINE = "takeput.combine"  # the attribute that tells a schedule which combiner a loop applies
+REDUCTIONS = ("update", "add", "mul", "min", "max", "mean")
+Update = Callable[[Coords], Expr]
+
+
+def combine(combiner: str, old: Expr, new: Expr) -> Expr:
+    """One step of a scatter. On a tie, min and max keep what was there."""
+    dtype = dtype_of(old)
+    if combiner == "update":
+        return new
+    if combiner == "divide":
+        if is_float(dtype):
+            return (old.astype(accumulator(dtype)) / new.astype(accumulator(dtype))).astype(dtype)
+        return (old // new.astype(dtype) if dtype == "uint64" else i64(old) // new).astype(dtype)
+    if dtype == "bool":
+        return tirx.Or(old, new) if combiner in ("add", "max") else tirx.And(old, new)
+    if combiner in ("add", "mul"):
+        # Signed overflow is undefined in TIR, and NumPy's wraps.
+        working = f"u{dtype}" if dtype.startswith("int") else dtype
+        first, second = (x if working == dtype else tirx.reinterpret(working, x) for x in (old, new))
+        result = tirx.Add(first, second) if combiner == "add" else tirx.Mul(first, second)
+        return result if working == dtype else tirx.reinterpret(dtype, result)
+    better = new > old if combiner == "max" else new < old
+    if is_float(dtype):
+        better = tirx.Or(better, _is_nan(new.astype(accumulator(dtype))))
+    return tirx.Select(better, new, old)
+
+
+def _is_nan(value: Expr) -> Expr:
+    """By its bits: TVM folds `x != x` to false, and does not vectorise `isnan`."""
+    limits = np.finfo(dtype_of(value))
+    bits = f"int{limits.bits}"
+    infinity = tirx.const(((1 << limits.nexp) - 1) << limits.nmant, bits)
+    return (tirx.reinterpret(bits, value) & tirx.max_value(bits)) > infinity
+
+
+def accumulator(dtype: str) -> str:
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def identity(combiner: str, dtype: str) -> Expr:
+    if combiner in ("add", "mul"):
+        return element(combiner == "mul", (), dtype)
+    if is_float(dtype):
+        return element(float("inf" if combiner == "min" else "-inf"), (), dtype)
+    return tirx.max_value(dtype) if combiner == "min" else tirx.min_value(dtype)
+
+
+def scatter(
+    data: te.Tensor, access: Access, update: Update, reduction: str, include_self: bool = True
+) -> te.Tensor:
+    """`data`, with `update(c)` combined into the source of each `c` of `access` in turn."""
+    shape, dtype = shape_of(data), str(data.dtype)
+    combiner = "add" if reduction == "mean" else reduction
+    outputs = [(shape, dtype)]
+    if reduction == "mean":
+        rows = access.rows(shape)
+        outputs += [(rows.source_shape, "int64"), (rows.access.shape, "int64")]
+
+    def write(code: Code, out: Buffer, *scratch: Buffer) -> None:
+        with code.grid(shape) as coords:
+            code.store(out, coords, data(*coords))
+        if not include_self and combiner != "update":
+            _loop(code, out, access, lambda coords: identity(combiner, dtype), "update")
+        _loop(code, out, access, update, combiner)
+        if reduction == "mean":
+            _divide_by_counts(code, out, access, include_self, *scratch)
+
+    return extern(access.rule.name, outputs, write)
+
+
+def _loop(code: Code, out: Buffer, access: Access, update: Update, combiner: str) -> None:
+    with (
+        code.grid(access.shape) as coords,
+        code.when(tirx.if_then_else(access.rule.holds(), access.reaches(coords), False)),
+        code.attribute(COMBINE, StringImm(combiner)),
+    ):
+        target, value = list(access.locate(coords)), update(coords)
+        code.evaluate(value)  # shows a schedule the update apart from its combination
+        code.store(out, target, combine(combiner, out[tuple(target)], value))
+
+
+def _divide_by_counts(
+    code: Code, out: Buffer, access: Access, include_self: bool, tally: Buffer, counts: Buffer
+) -> None:
+    """Divide each written row once. Only written rows are visited, even in the scratch `tally`."""
+    rows = access.rows(out.ty.shape)
+
+    def tally_at(row: Coords) -> Expr:
+        return guarded(rows.access.reaches(row), tally[tuple(rows.access.locate(row))], i64(-1))
+
+    def turn(row: Coords) -> Expr:
+        return ravel_index(row, rows.access.shape)
+
+    _loop(code, tally, rows.access, lambda row: i64(int(include_self)), "update")
+    _loop(code, tally, rows.access, lambda row: i64(1), "add")
+    with code.grid(rows.access.shape) as row:
+        code.store(counts, row, tally_at(row))
+    _loop(code, tally, rows.access, turn, "update")
+    last_only = replace(
+        access, only_where=lambda c: tally_at(rows.row_of(c)).equal(turn(rows.row_of(c)))
+    )
+    _loop(code, out, last_only, lambda c: counts[tuple(rows.row_of(c))], "divide")
+
+
+class Write(Plan):
+    """A scatter of `scale * values`. `spread` maps a selected element to its place in `values`."""
+
+    updates_data = True
+
+    def __init__(
+        self,
+        data: Operand,
+        access: Access,
+        values: Operand,
+        spread: Callable[[Coords], Coords],
+        reduction: str,
+        include_self: bool = True,
+        scale: Operand | None = None,
+    ) -> None:
+        self.data, self.access, self.values, self.spread = data, access, values, spread
+        self.reduction, self.include_self, self.scale = reduction, bool(include_self), scale
+        self.rule, self.shape, self.dtype = access.rule, shape_of(data), str(data.dtype)
+        self.only_moves = reduction == "update"
+        if reduction == "mean" and self.dtype == "bool":
+            raise self.rule.error(TypeError, "there is no mean of type bool")
+
+    def compute(self) -> te.Tensor:
+        values = self._scaled(self.values)
+        return scatter(
+            self.data,
+            self.access,
+            lambda coords: element(values, self.spread(coords), self.dtype),
+            self.reduction,
+            self.include_self,
+        )
+
+    def gradient(self, operand: Operand, incoming: te.Tensor) -> te.Tensor | None:
+        if self.reduction not in ("update", "add"):
+            message = f"the reduction {self.reduction!r} has no gradient"
+            raise self.rule.error(NotImplementedError, message)
+        if operand is self.data:
+            if self.reduction == "add" and self.include_self:
+                return compute(self.shape, lambda coords: incoming(*coords), "gradient")
+            zero = element(0, (), self.dtype)
+            return scatter(incoming, self.access, lambda coords: zero, "update")
+        if operand is self.values:
+            return self._scaled(self._values_gradient(incoming))
+        return None
+
+    def _scaled(self, values: Operand) -> Operand:
+        if self.scale is None:
+            return values
+        # A stage of its own, so that the product is rounded before it is added.
+        factor = element(self.scale, (), self.dtype)
+        return compute(
+            shape_of(values),
+            lambda coords: combine("mul", element(values, coords, self.dtype), factor),
+            "scaled",
+        )
+
+    def _values_gradient(self, incoming: te.Tensor) -> te.Tensor:
+        access, zero = self.access, element(0, (), self.dtype)
+        rows = access.rows(self.shape)
+
+        def turn(row: Coords) -> Expr:
+            return ravel_index(row, rows.access.shape)
+
+        last = scatter(full(rows.source_shape, -1, "int64"), rows.access, turn, "update")
+
+        def flow(coords: Coords) -> Expr:
+            value, row = incoming(*access.locate(coords)), rows.row_of(coords)
+            if self.reduction == "update":
+                value = tirx.Select(last(*rows.access.locate(row)).equal(turn(row)), value, zero)
+            return guarded(access.rule.holds(), guarded(access.reaches(coords), value, zero), zero)
+
+        selected = compute(access.shape, flow, "gradient")
+        if self._values_match_selection():
+            return selected
+        to_values = Access(self.rule, access.shape, self.spread)
+        return scatter(zeros_like(self.values), to_values, lambda c: selected(*c), "add")
+
+    def _values_match_selection(self) -> bool:
+        shape, selection = shape_of(self.values), self.access.shape
+        coords = [i64(0) if is_one(dim) else variable("i") for dim in selection]
+        same_shape = equal([i64(dim) for dim in shape], [i64(dim) for dim in selection])
+        return same_shape and equal(list(self.spread(coords)), coords)
