@@ -33,7 +33,7 @@ def lower(module: tvm.IRModule, target: tvm.target.Target, **options: bool) -> t
     steps: list[Callable[[tvm.IRModule], tvm.IRModule]] = [
         passes.ConvertToDataflow(1),
         passes.DecomposeOpsForInference(),
-        *generic_pipeline.library_dispatch_passes(target),
+        *relax.pipeline.library_dispatch_passes(target),
         legalize(),
         passes.CanonicalizeBindings(),
         passes.AnnotateTIROpPattern(),
@@ -53,6 +53,11 @@ def lower(module: tvm.IRModule, target: tvm.target.Target, **options: bool) -> t
 
 def link(scheduled: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
     finish = tvm.transform.Sequential(
-        generic_pipeline.dataflow_lower_passes(target) + generic_pipeline.finalize_passes(target)
+        [
+            relax.transform.ToNonDataflow(),
+            relax.transform.RemovePurityChecking(),
+            relax.transform.CallTIRRewrite(),
+            *generic_pipeline.finalize_passes(target),
+        ]
     )
     return relax.build(scheduled, target, relax_pipeline=finish, tir_pipeline=PIPELINE)

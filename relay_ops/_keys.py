@@ -9,7 +9,7 @@ from tvm import relax
 import topi
 from topi import _masks
 from topi._expr import variable
-from topi._key import MAX_AXIS_LENGTH, Listed, is_mask, parts_of
+from topi._key import Listed, is_mask, parts_of
 from topi._plan import Plan, rule_of
 from topi._rule import Spec
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 import topi
-from topi._modes import MODES
 from topi._plan import Plan, rule_of
 from topi._rule import Rule
 
@@ -16,7 +15,10 @@ from ._registry import Node, Operator, by_name
 
 def _plan_bags(arguments: Sequence[Any], attrs: BagAttrs) -> Plan:
     table, indices, *rest = arguments
-    offsets, weights = rest[0] if attrs.has_offsets else None, rest[-1] if attrs.has_weights else None
+    offsets, weights = (
+        rest[0] if attrs.has_offsets else None,
+        rest[-1] if attrs.has_weights else None,
+    )
     return rule_of(topi.embedding_bag)(table, indices, offsets, attrs.reduce, weights, attrs.mode)
 
 
@@ -34,14 +36,18 @@ _scatter_elements = by_name("scatter_elements", "a indices updates")
 _scatter_nd = by_name("scatter_nd", "a indices updates")
 
 
-def _read(operator: Operator, a: Node, indices: Node, mode: str, fill_value: Any, **integers: Any) -> Node:
+def _read(
+    operator: Operator, a: Node, indices: Node, mode: str, fill_value: Any, **integers: Any
+) -> Node:
     rule = Rule(operator.name, mode)
     fields = {name: x if x is None else rule.integer(name, x) for name, x in integers.items()}
     number = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     return operator([a, indices], TakeAttrs(mode=mode, fill_value=number, **fields))
 
 
-def _write(operator: Operator, arguments: Sequence[Any], mode: str, axis: Any = 0, **fields: Any) -> Node:
+def _write(
+    operator: Operator, arguments: Sequence[Any], mode: str, axis: Any = 0, **fields: Any
+) -> Node:
     axis = Rule(operator.name, mode).integer("axis", axis)
     return operator(arguments, WriteAttrs(mode=mode, axis=axis, **fields))
 
@@ -93,7 +99,9 @@ def embedding_bag(
     return _embedding_bag(given, BagAttrs(reduce, mode, offsets is not None, weights is not None))
 
 
-def put(a: Node, indices: Node, values: Node, accumulate: bool = False, mode: str = "raise") -> Node:
+def put(
+    a: Node, indices: Node, values: Node, accumulate: bool = False, mode: str = "raise"
+) -> Node:
     """Write into the flattened `a`: as many `values` as `indices`, in any shape, or one."""
     return _write(_put, [a, indices, values], mode, accumulate=bool(accumulate))
 

@@ -32,6 +32,10 @@ def let_gathers_join_reductions(module: tvm.IRModule, context: Any) -> tvm.IRMod
     """
     module = module.clone()
 
+    for name, kernel in module.functions_items():
+        if name.name_hint.rstrip("0123456789") == "mean":  # its division hides that it is one
+            module[name] = kernel.with_attr("op_pattern", REDUCTION)
+
     def pattern(call: Node) -> int:
         return int(module[call.args[0]].attrs.get("op_pattern", 0))
 

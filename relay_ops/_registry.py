@@ -73,7 +73,9 @@ class Operator:
                 return relax.op.grad.no_grad(node)
 
             def define(flowing: te.Tensor, *arguments: Any) -> te.Tensor:
-                return Gradient(self._planner(arguments, attrs), arguments[position], flowing).compute()
+                return Gradient(
+                    self._planner(arguments, attrs), arguments[position], flowing
+                ).compute()
 
             return self._kernel(builder, define, [incoming, *nodes], OPAQUE, "_gradient")
 

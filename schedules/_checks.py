@@ -1,12 +1,13 @@
 """The checks in a stage, taken out of it so that a rule can choose when to make them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import tirx
 
-from topi._code import Code
+from topi._code import Buffer, Code
 from topi._expr import (
     IF_THEN_ELSE,
     TRUE,
@@ -25,7 +26,7 @@ from topi._expr import (
 )
 from topi._modes import POSITION, REQUIRE, Failure, Position, Requirement
 
-from ._stages import Axes, Stage, loads, size
+from ._stages import Axes, Stage, every, loads, size
 
 _CANONICAL = [variable("axis") for _ in range(64)]
 
@@ -46,7 +47,9 @@ class Check:
         return Check(axes, requirement.valid(), requirement.failure(), TRUE)
 
     def is_same(self, other: "Check") -> bool:
-        return self.failure.template == other.failure.template and equal(self._form(), other._form())
+        return self.failure.template == other.failure.template and equal(
+            self._form(), other._form()
+        )
 
     def _form(self) -> list[Expr]:
         names = dict(zip((axis.var for axis in self.axes), _CANONICAL, strict=False))
@@ -67,7 +70,9 @@ def position_checks(stage: Stage) -> list[Check]:
         others = tuple(a for a in stage.all_axes() if a not in axes and not loads(a.extent))
         idle, no_room = size(others).equal(0), index.length.equal(0)
         if index.mode == "raise":
-            checks.append(Check(axes, index.valid(), index.failure(), any_of([idle, no_room]), True))
+            checks.append(
+                Check(axes, index.valid(), index.failure(), any_of([idle, no_room]), True)
+            )
         else:
             checks.append(Check(axes, any_of([idle, index.valid()]), index.failure(), no_room))
     return checks
@@ -93,12 +98,14 @@ def without_requirements(root: Any, only: list[Expr] | None = None) -> Any:
     return rewrite(root, (tirx.And, tvm.ir.Call), fold)
 
 
-def bind_positions(code: Code, root: Any, flag: Any = None) -> Any:
+def bind_positions(
+    code: Code, root: Any, flag: Any = None, read: Callable[[Expr], Expr] = lambda raw: raw
+) -> Any:
     """`root` with each position worked out once. An invalid index sets `flag`, where given."""
     bound = []
     for call in calls(root, POSITION):
         index = Position.of(call)
-        index = replace(index, raw=code.let("index", index.raw))
+        index = replace(index, raw=code.let("index", read(index.raw)))
         bound.append((call, code.let("position", index.resolved())))
         if flag is not None and index.mode == "raise":
             with code.when(tirx.Not(index.valid())):
@@ -115,3 +122,11 @@ def _axes_of(stage: Stage, expr: Expr) -> Axes:
             needed.append(axis.extent)
             axes = (axis, *axes)
     return axes
+
+
+def report(code: Code, failed: Buffer, check: Check) -> None:
+    """Record the first failure of `check`, unless an earlier one was."""
+    with code.when(failed[0].equal(0)), every(code, check.axes) as at:
+        with code.when(tirx.all(failed[0].equal(0), tirx.Not(substitute(check.valid, at)))):
+            check.failure.record(code, substitute(list(check.failure.numbers), at))
+            code.store(failed, 0, i64(1))

@@ -59,7 +59,9 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Expr]], same: SameLen
         )
     if _only_moves(producer.value):
         return True
-    expensive = any(call.op.name != "tirx.reinterpret" for call in collect(producer.value, tvm.ir.Call))
+    expensive = any(
+        call.op.name != "tirx.reinterpret" for call in collect(producer.value, tvm.ir.Call)
+    )
     return len(reads) <= 1 and all(
         _covers(stage, load, same) and (not expensive or _reads_once(stage, load))
         for stage, load in reads
@@ -122,5 +124,7 @@ def _is_epilogue(producer: Reduce, reads: list[tuple[Stage, Expr]], same: SameLe
 def _absorb(producer: Reduce, reader: Stage, load: Expr) -> Reduce:
     assert isinstance(reader, Map)
     moved = producer.map(lambda part: substitute(part, _bindings(producer, load)))
-    finish = rewrite(reader.value, tvm.ir.TensorLoad, lambda x: moved.finish if equal(x, load) else x)
+    finish = rewrite(
+        reader.value, tvm.ir.TensorLoad, lambda x: moved.finish if equal(x, load) else x
+    )
     return replace(moved, axes=reader.axes, target=reader.target, finish=finish)

@@ -24,7 +24,7 @@ from topi._expr import (
 )
 
 from ._fuse import SameLength
-from ._stages import Axis, Loops, S, Stage, keep_axes, loads
+from ._stages import Axes, Axis, Loops, S, Stage, keep_axes, loads
 
 # What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, and a store
 # cannot be marked as streaming.
@@ -146,11 +146,9 @@ class Memory:
     def is_compact(self, flat: Buffer) -> bool:
         return not self._original[flat].ty.strides
 
-    def is_param(self, flat: Buffer) -> bool:
-        return any(self._original[flat].same_as(param) for param in self._params)
-
-    def shape(self, flat: Buffer) -> list[Expr]:
-        return [i64(dim) for dim in self._original[flat].ty.shape]
+    @property
+    def has_scratch(self) -> bool:
+        return bool(self._scratch)
 
     def reach(self, flat: Buffer) -> Expr:
         """A bound on the element count and on the size of any offset."""
@@ -170,6 +168,20 @@ class Memory:
             return tirx.BufferStore(flat, node.value, [_offset(node.buffer, node.indices)])
 
         return rewrite(rewrite(root, tvm.ir.TensorLoad, load), tirx.BufferStore, store)
+
+
+def row_number(target: Expr, along: Axes) -> tuple[Expr, Expr]:
+    """A dense number for the row that `target` lies in, given the axes that run along the row."""
+    kept: list[tuple[Expr, Expr]] = []
+    dropping = False
+    for index, dim in reversed(list(zip(target.indices, target.source.ty.shape, strict=True))):
+        merged_away = dropping and is_constant(index, 0)
+        dropping = merged_away or any(uses(index, axis.var) for axis in along)
+        kept += [] if dropping else [(i64(index), i64(dim))]
+    number = i64(0)
+    for index, dim in reversed(kept):
+        number = _append(number, dim, index)
+    return number, i64(product(dim for _, dim in kept))
 
 
 def count(flat: Buffer) -> Expr:

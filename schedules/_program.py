@@ -1,18 +1,26 @@
 """The target-independent half of a schedule: a PrimFunc becomes fused, flat stages and checks."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import tirx
 
 from topi._code import Buffer, Code
-from topi._expr import Expr, calls, collect, equal, rewrite_calls, simplify, substitute, uses
-from topi._modes import POSITION, REQUIRE, TRUSTED, Position, Requirement
+from topi._expr import Expr, calls, collect, equal, i64, rewrite_calls, simplify, substitute, uses
+from topi._modes import POSITION, REQUIRE, TRUSTED, Position, Requirement, throw
 
-from ._checks import Check, position_checks, positions, requirement_checks, without_requirements
+from ._checks import (
+    Check,
+    position_checks,
+    positions,
+    report,
+    requirement_checks,
+    without_requirements,
+)
 from ._fuse import SameLength, fuse
-from ._memory import Memory, merge_axes
+from ._memory import Memory, host_helpers, merge_axes, row_number
 from ._stages import Axes, Loops, Map, Scatter, Stage, UnknownFormError, loads, parse, split_rows
 
 RULES = "takeput.rules"  # the attribute in which a scheduled function names the rules it got
@@ -30,6 +38,7 @@ class Step:
     stage: Stage
     checks: list[Check]  # those that no earlier step has made
     private: Axes = ()  # a scatter's axes whose points never write to the same element
+    rows: tuple[Expr, Expr] | None = None  # a scatter's destination row, and how many there are
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +47,20 @@ class Program:
     memory: Memory
     shape_checks: list[Check]
     steps: list[Step]
+
+    @contextmanager
+    def frame(self, code: Code) -> Iterator[Buffer]:
+        """The scope of the stages. It yields a cell to set once an error has been recorded."""
+        self.memory.declare_params(code)
+        failed = code.cell("failed", i64(0))
+        for check in self.shape_checks:
+            report(code, failed, check)
+        # The scope frees the scratch buffers before the error, if any, leaves the function.
+        with code.when(failed[0].equal(0)), host_helpers(code):
+            self.memory.allocate_scratch(code)
+            yield failed
+        with code.when(failed[0] != 0):
+            code.evaluate(throw())
 
     def finish(self, code: Code, rules: list[str]) -> tirx.PrimFunc:
         attrs = {"tirx.is_scheduled": True, RULES: list(dict.fromkeys(rules))}
@@ -72,6 +95,10 @@ def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[St
         _refuse_unknown_uses(stage)
         stage = merge_axes(stage, same)
         private = _private_axes(stage) if isinstance(stage, Scatter) else ()
+        rows = None
+        if isinstance(stage, Scatter):
+            row, count = row_number(stage.target, scatter_rows(Step(stage, [], private))[1])
+            rows = without_requirements(memory.flatten(row)), count
         stage = stage.map(memory.flatten)
         checks = requirement_checks(stage)
         if checks:
@@ -79,7 +106,7 @@ def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[St
         checks = [x for x in checks + position_checks(stage) if not any(map(x.is_same, made))]
         made += checks
         names = {axis.var for axis in private}
-        yield Step(stage, checks, tuple(axis for axis in stage.axes if axis.var in names))
+        yield Step(stage, checks, tuple(axis for axis in stage.axes if axis.var in names), rows)
 
 
 def _refuse_unknown_uses(stage: Stage) -> None:

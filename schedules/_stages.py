@@ -1,6 +1,7 @@
 """A PrimFunc as a list of stages: the few kinds of loop nest that the rules know how to run."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
@@ -38,6 +39,19 @@ class Axis:
 
 
 Axes = tuple[Axis, ...]
+Values = dict[Expr, Expr]  # a value for each axis
+
+
+@contextmanager
+def every(code: Code, axes: Axes, given: Values | None = None) -> Iterator[Values]:
+    """Plain nested loops. An extent may depend on the axes before it, and on those `given`."""
+    if not axes:
+        yield {}
+        return
+    with every(code, axes[:-1], given) as outer:
+        axis = axes[-1]
+        with code.loop(axis.var.name, substitute(axis.extent, (given or {}) | outer)) as var:
+            yield outer | {axis.var: var}
 
 
 def size(axes: Axes) -> Expr:
@@ -172,7 +186,9 @@ def _map(store: Stmt, axes: Axes) -> Map:
 
 
 def _one_element_each(target: Expr, axes: Axes) -> bool:
-    indices = [i64(index.value if isinstance(index, tirx.Cast) else index) for index in target.indices]
+    indices = [
+        i64(index.value if isinstance(index, tirx.Cast) else index) for index in target.indices
+    ]
     wide = [axis.var for axis in axes if not is_constant(axis.extent, 1)]
     return all(any(index.same_as(var) for index in indices) for var in wide)
 
@@ -183,9 +199,11 @@ def _scatter(node: Stmt, axes: Axes) -> Scatter:
         guard, node = node.condition, node.then_case
     if not isinstance(node, tirx.AttrStmt) or node.attr_key != COMBINE:
         raise UnknownFormError
-    update, store = node.body.seq
+    *shown, store = tirx.stmt_list(node.body)
     target = store.buffer[tuple(store.indices)]
-    return Scatter(axes, target, update.value, guard, str(node.value.value))
+    # TVM drops a statement that only evaluates the integer 0.
+    update = shown[0].value if shown else tirx.const(0, dtype_of(target))
+    return Scatter(axes, target, update, guard, str(node.value.value))
 
 
 def _reduce(init: Stmt, step: Stmt, axes: Axes, over: Axes) -> Stage:
@@ -207,7 +225,9 @@ def _reduce(init: Stmt, step: Stmt, axes: Axes, over: Axes) -> Stage:
     else:
         total = variable("total", dtype)
         value = rewrite(step.value, tvm.ir.TensorLoad, lambda x: total if equal(x, target) else x)
-    return Reduce(axes, target, value, over, total, init.value.astype(dtype_of(total)), total.astype(dtype))
+    return Reduce(
+        axes, target, value, over, total, init.value.astype(dtype_of(total)), total.astype(dtype)
+    )
 
 
 def _is_plain(body: Stmt) -> bool:

@@ -38,7 +38,9 @@ class _Tracked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Array:
         *operands, (operation, attributes, in_place, deterministic) = arguments
-        result = run(operation, operands, attributes, operands[0] if in_place else None, deterministic)
+        result = run(
+            operation, operands, attributes, operands[0] if in_place else None, deterministic
+        )
         if in_place:
             ctx.mark_dirty(result)
         # Most gradients need only the shapes of the data, which a write in place has replaced.
@@ -57,7 +59,9 @@ class _Tracked(torch.autograd.Function):
         operation, attributes, deterministic = ctx.call
         operands = [*ctx.saved_tensors, incoming]
         return tuple(
-            run(_gradient(operation, position), operands, attributes, None, deterministic) if needed else None
+            run(_gradient(operation, position), operands, attributes, None, deterministic)
+            if needed
+            else None
             for position, needed in enumerate(ctx.needs_input_grad)
         )
 

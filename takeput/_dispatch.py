@@ -16,8 +16,8 @@ from topi._plan import Plan
 from topi._rule import Spec
 
 from ._holders import NUMPY, Array, Holder, holder_of
-from ._kernels import Kind, Layout, Operation, kernel_for
 from ._indirect import move_words, through_copies
+from ._kernels import Kind, Layout, Operation, kernel_for
 from ._operands import POINTS, VALUE, as_data, as_indices, as_values, refuse_objects
 from ._overlap import check_out, is_same_view, refuse_overlap
 
@@ -55,7 +55,13 @@ def run(
         except (KeyError, TypeError):
             launch = _remember(key, _prepare(operation, operands, attributes, None, deterministic))
         return launch(operands, None)
-    _run_into(as_out(operation.name, holder, out, operands[0]), operation, operands, attributes, deterministic)
+    _run_into(
+        as_out(operation.name, holder, out, operands[0]),
+        operation,
+        operands,
+        attributes,
+        deterministic,
+    )
     return out
 
 
@@ -124,7 +130,9 @@ def _prepare(
         check_out(name, holder, out, plan.shape, data)
         if not in_place:
             refuse_overlap(name, holder, out, data, next(iter(operation.operands)))
-    elif (size := math.prod(plan.shape) * data.itemsize) > _MEMORY_BYTES and holder.device(data) == "cpu":
+    elif (size := math.prod(plan.shape) * data.itemsize) > _MEMORY_BYTES and holder.device(
+        data
+    ) == "cpu":
         raise MemoryError(f"{name}: a result of shape {plan.shape} needs {size:,} bytes")
     if not plan.only_moves and plan.dtype not in _ARITHMETIC:
         raise TypeError(f"{name}: type {plan.dtype} can be moved, but not computed with")
@@ -138,14 +146,26 @@ def _prepare(
     if plan.only_moves and not (plain and plan.dtype in _MOVED_AS_THEY_ARE):
         return lambda arrays, into: move_words(again, parts, arrays, into, allocate, in_place)
     if not plain:
-        return lambda arrays, into: through_copies(again, arrays, allocate() if into is None else into)
+        return lambda arrays, into: through_copies(
+            again, arrays, allocate() if into is None else into
+        )
 
     layouts = tuple(layout_of(holder, x, part) for x, part in zip(operands, parts, strict=True))
     out_layout = None if out is None or in_place else layout_of(holder, out, VALUE)
     device = holder.device(data)
-    kind = Kind(operation, attributes, layouts, out_layout, in_place, device, deterministic and device != "cpu")
+    kind = Kind(
+        operation,
+        attributes,
+        layouts,
+        out_layout,
+        in_place,
+        device,
+        deterministic and device != "cpu",
+    )
     arguments = [*operands, *([] if in_place else [allocate() if out is None else out])]
-    return _launcher(kernel_for(kind), [_exporter(holder, x) for x in arguments], allocate, in_place)
+    return _launcher(
+        kernel_for(kind), [_exporter(holder, x) for x in arguments], allocate, in_place
+    )
 
 
 def _launcher(

@@ -85,12 +85,21 @@ class TorchHolder(NumpyHolder):
 
     @staticmethod
     def signature(array: Array) -> Hashable:
-        return array.shape, array.stride(), array.dtype, array.device, array.is_conj(), array.is_neg()
+        return (
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.device,
+            array.is_conj(),
+            array.is_neg(),
+        )
 
     def adopt(self, array: Array, beside: Array) -> Array:
         if is_tensor(array):
             return array
-        shareable = NUMPY.is_plain(array) and array.flags.writeable and min(array.strides, default=0) >= 0
+        shareable = (
+            NUMPY.is_plain(array) and array.flags.writeable and min(array.strides, default=0) >= 0
+        )
         tensor = self.torch.from_numpy(array if shareable else NUMPY.plain_copy(array))
         return tensor.to(beside.device)
 
@@ -119,7 +128,9 @@ class TorchHolder(NumpyHolder):
         return int(array.data_ptr())
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Array) -> Callable[[], Array]:
-        return partial(self.torch.empty, shape, dtype=getattr(self.torch, dtype), device=like.device)
+        return partial(
+            self.torch.empty, shape, dtype=getattr(self.torch, dtype), device=like.device
+        )
 
     def view_as(self, array: Array, dtype: str) -> Array:
         return array.detach().view(getattr(self.torch, dtype))

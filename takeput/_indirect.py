@@ -24,13 +24,18 @@ def move_words(
         out[...] = run(operands, None)
         return out
     moved = [part in (DATA, VALUE) for part in parts]
-    operands = [_for_words(holder, x, data, is_moved) for x, is_moved in zip(operands, moved, strict=True)]
+    operands = [
+        _for_words(holder, x, data, is_moved) for x, is_moved in zip(operands, moved, strict=True)
+    ]
     result = allocate() if out is None else out
     viewed = [result, *(x for x, is_moved in zip(operands, moved, strict=True) if is_moved)]
     steps = (step for x in viewed for step in (holder.address(x), *holder.byte_strides(x)))
     word = math.gcd(_WIDEST_WORD, data.itemsize, *steps)
     if word == data.itemsize and out is None:
-        views = [holder.view_as(x, f"int{8 * word}") if m else x for x, m in zip(operands, moved, strict=True)]
+        views = [
+            holder.view_as(x, f"int{8 * word}") if m else x
+            for x, m in zip(operands, moved, strict=True)
+        ]
         return run(views, None).view(data.dtype)
     for number in range(data.itemsize // word):
 

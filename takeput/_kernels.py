@@ -85,7 +85,9 @@ def scheduled(kind: Kind, target: Any) -> tvm.IRModule:
 
 def _define(kind: Kind) -> tirx.PrimFunc:
     tensors = [
-        te.placeholder([_known_or(dim, f"{name}_length") for dim in layout.shape], layout.dtype, name)
+        te.placeholder(
+            [_known_or(dim, f"{name}_length") for dim in layout.shape], layout.dtype, name
+        )
         for name, layout in zip(kind.operation.operands, kind.operands, strict=True)
     ]
     result = kind.operation.rule(*tensors, *kind.attributes).tensor()

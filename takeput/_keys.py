@@ -58,11 +58,17 @@ def index_put(
     selection = _select(name, result, key)
     if destination is not None and not in_place:
         check_out(name, holder, destination, data.shape, data)
-        for label, operand in (("a", data), ("values", values), *(("key", x) for x in selection.arrays)):
+        for label, operand in (
+            ("a", data),
+            ("values", values),
+            *(("key", x) for x in selection.arrays),
+        ):
             refuse_overlap(name, holder, destination, operand, label)
     operation, attributes = _operation(name, selection.form), (bool(accumulate),)
     shape = plan_of(operation, (selection.view, *selection.arrays, values), attributes).access.shape  # type: ignore[attr-defined]
-    values = holder.broadcast(values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape)
+    values = holder.broadcast(
+        values.reshape(values.shape[max(values.ndim - len(shape), 0) :]), shape
+    )
     operands = (selection.view, *selection.arrays, values)
     run(operation, operands, attributes, selection.view, deterministic)
     if destination is not None and not in_place:
@@ -80,7 +86,9 @@ class _Selection:
 def _select(name: str, data: Array, key: Any) -> _Selection:
     holder, rule = holder_of(data), Rule(name)
     parts = [_as_part(name, part, holder, data) for part in parts_of(key)]
-    given = {Spec(tuple(x.shape), holder.dtype_name(x)): x for x in parts if isinstance(x, holder.type)}
+    given = {
+        Spec(tuple(x.shape), holder.dtype_name(x)): x for x in parts if isinstance(x, holder.type)
+    }
     specs = iter(given)
     checked = tuple(next(specs) if isinstance(x, holder.type) else x for x in parts)
     window: list[slice] = []
@@ -101,9 +109,14 @@ def _select(name: str, data: Array, key: Any) -> _Selection:
             window.append(slice(part, part + 1 or None))
             form.append("0")
         elif isinstance(part, Spec):
-            is_mask, covered = part.dtype == "bool", tuple(data.shape[axis : axis + len(part.shape)])
+            is_mask, covered = (
+                part.dtype == "bool",
+                tuple(data.shape[axis : axis + len(part.shape)]),
+            )
             if is_mask and part.shape != covered:
-                raise rule.error(IndexError, f"a mask of shape {part.shape} covers axes of {covered}")
+                raise rule.error(
+                    IndexError, f"a mask of shape {part.shape} covers axes of {covered}"
+                )
             window += [slice(None)] * (len(part.shape) if is_mask else 1)
             form.append(len(part.shape) if is_mask else _ARRAY)
             arrays.append(_true_positions(given[part]) if is_mask else given[part])

@@ -35,7 +35,9 @@ def as_indices(name: str, value: Any, holder: Holder, data: Array) -> Array:
             items = np.asarray(value, object).ravel().tolist()
             if all(type(item) is int for item in items):
                 if items:
-                    raise IndexError(f"{name}: index {max(items, key=abs)} is out of range for int64")
+                    raise IndexError(
+                        f"{name}: index {max(items, key=abs)} is out of range for int64"
+                    )
                 listed = listed.astype(np.int64)
         return holder.adopt(as_data(name, listed), data)
     return _adopt(name, value, holder, data)
@@ -51,7 +53,11 @@ def as_values(name: str, value: Any, holder: Holder, data: Array) -> Array:
         exact = np.asarray(value, object)
         limits = np.iinfo(dtype)
         for item in exact.ravel().tolist():
-            if isinstance(item, complex) or not limits.min <= item <= limits.max or item != int(item):
+            if (
+                isinstance(item, complex)
+                or not limits.min <= item <= limits.max
+                or item != int(item)
+            ):
                 raise TypeError(f"{name}: {dtype} cannot hold the value {item}")
         given = exact.astype(dtype)
     elif given.dtype.kind == "c" and not dtype.startswith("complex"):

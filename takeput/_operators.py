@@ -218,7 +218,9 @@ def scatter_elements(
     deterministic: bool = False,
 ) -> Array:
     """As ONNX ScatterElements, with the reductions update, add, mul, min, max and mean."""
-    operation = _operation("scatter_elements", "a indices updates", "axis reduction mode include_self")
+    operation = _operation(
+        "scatter_elements", "a indices updates", "axis reduction mode include_self"
+    )
     attributes = (axis, reduction, mode, bool(include_self))
     return run(operation, (a, indices, updates), attributes, out, deterministic)
 

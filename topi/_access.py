@@ -14,7 +14,9 @@ def flat(rule: Rule, a: Operand, indices: Operand) -> Access:
     def target(coords: Coords) -> Expr:
         return rule.position(indices(*coords), product(shape), None)
 
-    access = Access(rule, rule.indices("indices", indices), lambda c: unravel_index(target(c), shape))
+    access = Access(
+        rule, rule.indices("indices", indices), lambda c: unravel_index(target(c), shape)
+    )
     return access if shape else onto_scalar(access, target)
 
 
@@ -49,7 +51,9 @@ def elements(rule: Rule, a: Operand, indices: Operand, axis: int, broadcast: boo
     axis = rule.axis(axis, len(shape))
     beside = (*shape[:axis], 1, *shape[axis + 1 :])
     if broadcast:
-        selection = rule.broadcast([index_shape, beside], f"{both} do not broadcast off axis {axis}")
+        selection = rule.broadcast(
+            [index_shape, beside], f"{both} do not broadcast off axis {axis}"
+        )
     else:
         selection = index_shape
         for other, (dim, limit) in enumerate(zip(index_shape, shape, strict=True)):

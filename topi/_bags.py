@@ -58,7 +58,9 @@ class Bags(Plan):
             if reduce != "sum":
                 raise rule.error(ValueError, f"weights go with reduce='sum', not {reduce!r}")
             shape = rule.values("weights", weights, self.dtype)
-            rule.same_shapes(shape, index_shape, f"weights {shape} must match indices {index_shape}")
+            rule.same_shapes(
+                shape, index_shape, f"weights {shape} must match indices {index_shape}"
+            )
         self.shape = (bags[0], table_shape[1])
         self._working = accumulator(self.dtype)
 
@@ -157,7 +159,10 @@ class Bags(Plan):
             f"{self.rule.name}: offsets must not decrease or overrun the indices, "
             "but %lld is outside %lld to %lld"
         )
-        ordered = (Requirement(start, i64(0), size, template), Requirement(end, start, size, template))
+        ordered = (
+            Requirement(start, i64(0), size, template),
+            Requirement(end, start, size, template),
+        )
         holds = all_of([self.rule.holds(), *(requirement.marker() for requirement in ordered)])
         return guarded(holds, end - start, i64(0))
 

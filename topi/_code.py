@@ -58,10 +58,15 @@ class Code:
 
     @contextmanager
     def loop(
-        self, name: str, extent: Dim, kind: Any = tirx.ForKind.SERIAL, thread: Any = None
+        self,
+        name: str,
+        extent: Dim,
+        kind: Any = tirx.ForKind.SERIAL,
+        thread: Any = None,
+        dtype: str = "int64",
     ) -> Iterator[Expr]:
-        var = variable(name)
-        with self.scope(lambda body: tirx.For(var, i64(0), i64(extent), kind, body, thread)):
+        var, begin, count = variable(name, dtype), tirx.const(0, dtype), i64(extent).astype(dtype)
+        with self.scope(lambda body: tirx.For(var, begin, count, kind, body, thread)):
             yield var
 
     @contextmanager

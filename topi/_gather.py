@@ -2,8 +2,8 @@
 
 from tvm import te, tirx
 
-from ._plan import Access, Coords, Plan, compute, guarded, zeros_like
 from ._expr import Expr
+from ._plan import Access, Coords, Plan, compute, guarded, zeros_like
 from ._rule import Operand, element
 from ._scatter import scatter
 

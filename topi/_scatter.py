@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvm.ir import StringImm
 
 from ._code import Buffer, Code
-from ._expr import Expr, dtype_of, equal, i64, ravel_index, variable
+from ._expr import Expr, collect, dtype_of, equal, i64, ravel_index, variable
 from ._plan import Access, Coords, Plan, compute, extern, full, guarded, zeros_like
 from ._rule import Operand, element, is_float, is_one, shape_of
 
@@ -31,13 +31,20 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
     if combiner in ("add", "mul"):
         # Signed overflow is undefined in TIR, and NumPy's wraps.
         working = f"u{dtype}" if dtype.startswith("int") else dtype
-        first, second = (x if working == dtype else tirx.reinterpret(working, x) for x in (old, new))
+        first, second = (
+            x if working == dtype else tirx.reinterpret(working, x) for x in (old, new)
+        )
         result = tirx.Add(first, second) if combiner == "add" else tirx.Mul(first, second)
         return result if working == dtype else tirx.reinterpret(dtype, result)
     better = new > old if combiner == "max" else new < old
     if is_float(dtype):
         better = tirx.Or(better, _is_nan(new.astype(accumulator(dtype))))
     return tirx.Select(better, new, old)
+
+
+def has_product(update: Expr) -> bool:
+    """Whether a compiler could fuse `update` into the sum, which would round unlike NumPy."""
+    return any(is_float(dtype_of(node)) for node in collect(update, tirx.Mul))
 
 
 def _is_nan(value: Expr) -> Expr:

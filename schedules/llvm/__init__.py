@@ -4,10 +4,10 @@ from typing import Any
 
 from tvm import tirx
 
+from .._memory import with_element_alignment
 from .._program import Options, prepare
 from .._stages import UnknownFormError
 from .._targets import resolve_target
-from .._memory import with_element_alignment
 from ._function import write_function
 from ._machine import Machine
 

@@ -12,18 +12,10 @@ from topi._expr import Expr, i64, substitute
 from .._checks import Check, positions
 from .._memory import count, total_bytes
 from .._stages import Scatter, Stage, loads, size
-from ._loops import Share, every, runs, share_out
+from ._loops import Share, runs, share_out
 from ._machine import PRIVATE_CACHE_BYTES, Kernel
 
 _INDEX_WORK = 8
-
-
-def report(code: Code, failed: Buffer, check: Check) -> None:
-    """Record the first failure of `check`, unless an earlier one was."""
-    with code.when(failed[0].equal(0)), every(code, check.axes) as at:
-        with code.when(tirx.all(failed[0].equal(0), tirx.Not(substitute(check.valid, at)))):
-            check.failure.record(code, substitute(list(check.failure.numbers), at))
-            code.store(failed, 0, i64(1))
 
 
 def survey(kernel: Kernel, check: Check) -> None:
@@ -35,7 +27,10 @@ def survey(kernel: Kernel, check: Check) -> None:
 
     def body(share: Share) -> None:
         invalid = code.cell("invalid", i64(0))
-        with runs(code, check.axes, share) as (at, first, last), code.between("index", first, last) as step:
+        with (
+            runs(code, check.axes, share) as (at, first, last),
+            code.between("index", first, last) as step,
+        ):
             valid = substitute(check.valid, at | {check.axes[-1].var: step})
             code.store(invalid, 0, invalid[0] | i64(tirx.Not(valid)))
         with code.when(invalid[0] != 0):

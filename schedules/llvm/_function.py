@@ -1,13 +1,14 @@
 """Puts a CPU function together: its checks, and for each stage the rule that fits."""
 
+from dataclasses import replace
+
 from tvm import tirx
 
 from topi._code import Buffer, Code, fresh_copy
 from topi._expr import all_of, any_of, dtype_of, i64, is_constant, substitute
-from topi._modes import throw
 
-from .._checks import Check
-from .._memory import count, host_helpers
+from .._checks import Check, report
+from .._memory import count
 from .._program import Options, Program, Step
 from .._stages import Loops, Map, Reduce, Store, size
 from . import _errors, _gather, _reduce, _scatter
@@ -20,22 +21,14 @@ _LOOP_BODY_WORK = 1024  # a guess at what one point of a hand-written loop costs
 
 def write_function(program: Program, machine: Machine, options: Options) -> tirx.PrimFunc:
     code, rules = Code(), []
-    program.memory.declare_params(code)
-    failed = code.cell("failed", i64(0))
-    kernel = Kernel(code, machine, program.memory, code.cell("flag", i64(0)))
-    for check in program.shape_checks:
-        _errors.report(code, failed, check)
-    # The scope frees the scratch buffers before the error, if any, leaves the function.
-    with code.when(failed[0].equal(0)), host_helpers(code):
-        program.memory.allocate_scratch(code)
+    with program.frame(code) as failed:
+        kernel = Kernel(code, machine, program.memory, code.cell("flag", i64(0)))
         if options.keep_output:
             rules += _run_keeping_output(kernel, failed, program.steps)
         else:
             for step in program.steps:
                 _check_first(kernel, failed, step.checks)
                 rules.append(_run(kernel, failed, step))
-    with code.when(failed[0] != 0):
-        code.evaluate(throw())
     return program.finish(code, rules)
 
 
@@ -49,9 +42,9 @@ def _run_keeping_output(kernel: Kernel, failed: Buffer, steps: list[Step]) -> li
             with code.when(all_of([failed[0].equal(0), tirx.Not(undo)])):
                 _errors.survey(kernel, check)
         with code.when(any_of([check.make_first, kernel.flag[0] != 0])):
-            _errors.report(code, failed, check)
+            report(code, failed, check)
     if is_constant(undo, 0):
-        return [_run(kernel, failed, Step(s.stage, [], s.private)) for s in steps]
+        return [_run(kernel, failed, replace(step, checks=[])) for step in steps]
     assert isinstance(last, Store)
     destination = last.target.source
     length = code.let("length", tirx.Select(undo, count(destination), i64(0)))
@@ -66,7 +59,7 @@ def _run_keeping_output(kernel: Kernel, failed: Buffer, steps: list[Step]) -> li
 def _check_first(kernel: Kernel, failed: Buffer, checks: list[Check]) -> None:
     for check in checks:
         with kernel.code.when(check.make_first):
-            _errors.report(kernel.code, failed, check)
+            report(kernel.code, failed, check)
 
 
 def _run(kernel: Kernel, failed: Buffer, step: Step) -> str:
@@ -76,7 +69,7 @@ def _run(kernel: Kernel, failed: Buffer, step: Step) -> str:
     for check in step.checks:
         if check.can_fail_midway:
             with code.when(kernel.flag[0] != 0):
-                _errors.report(code, failed, check)
+                report(code, failed, check)
     return rule
 
 

@@ -18,15 +18,13 @@ from topi._modes import POSITION, Position
 
 from .._checks import bind_positions, positions
 from .._memory import address, count, item_bytes, offset_of, stride, total_bytes
-from .._stages import Axes, Map, loads, size, split_rows
+from .._stages import Axes, Map, Values, every, loads, size, split_rows
 from ._loops import (
     ELEMENT_WORK,
     MISS_WORK,
     WHOLE,
     Share,
-    Values,
     element_work,
-    every,
     lane_count,
     runs,
     share_out,
@@ -71,7 +69,9 @@ def _elementwise(kernel: Kernel, stage: Map) -> None:
 
     def body(share: Share) -> None:
         with runs(code, stage.axes, share) as (at, first, last):
-            vectors(code, first, last, lanes, lambda x: _store(code, target, value, at | {run: x}), True)
+            vectors(
+                code, first, last, lanes, lambda x: _store(code, target, value, at | {run: x}), True
+            )
 
     share_out(code, size(stage.axes) * element_work(value, target), body)
 
@@ -97,8 +97,13 @@ def _rows(kernel: Kernel, stage: Map, outer: Axes, tail: Axes) -> None:
         code.branch(may_stream and streams, streamed, cached)
 
     def body(share: Share) -> None:
-        with runs(code, outer, share) as (at, first, last), code.between("row", first, last) as step:
-            prefetch_rows(code, tables, tail, at | {run.var: tirx.min(step + ahead, run.extent - 1)})
+        with (
+            runs(code, outer, share) as (at, first, last),
+            code.between("row", first, last) as step,
+        ):
+            prefetch_rows(
+                code, tables, tail, at | {run.var: tirx.min(step + ahead, run.extent - 1)}
+            )
             here = substitute([stage.target, stage.value], at | {run.var: step})
             bound = bind_positions(code, here, kernel.flag)
             with every(code, tail[:-1]) as middle:
@@ -132,7 +137,11 @@ def _elements(kernel: Kernel, stage: Map) -> None:
             with code.unrolled("lane", block) as lane:
                 _store(code, target, value, {run.var: start + lane})
 
-        code.branch(may_stream and streams, lambda: _stream(code, target, value, run.var, start, block), cached)
+        code.branch(
+            may_stream and streams,
+            lambda: _stream(code, target, value, run.var, start, block),
+            cached,
+        )
 
     def body(share: Share) -> None:
         with runs(code, stage.axes, share) as (at, first, last):

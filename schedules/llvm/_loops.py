@@ -8,10 +8,10 @@ import tvm
 from tvm import tirx
 
 from topi._code import Code
-from topi._expr import Expr, collect, i64, substitute, unravel_index, uses
+from topi._expr import Expr, collect, i64, unravel_index, uses
 
 from .._memory import item_bytes
-from .._stages import Axes, loads, size
+from .._stages import Axes, Values, loads, size
 from ._machine import Machine, shift_down
 
 SHARES = 1024  # work is dealt to threads in this many parts, enough for any core count
@@ -21,8 +21,6 @@ PARALLEL_WORK = 256 << 10
 ELEMENT_WORK = 12  # one indexed access
 MISS_WORK = 64  # one indexed access to a table beyond the private cache
 CALL_WORK = 64  # one call of exp, erf or the like
-
-Values = dict[Expr, Expr]
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,10 @@ def runs(code: Code, axes: Axes, share: Share) -> Iterator[tuple[Values, Expr, E
     length = code.let("length", run.extent)
     first_line, last_line = i64(0), size(tuple(lead))
     if share is not WHOLE:
-        first_line, last_line = tirx.truncdiv(begin, length), tirx.truncdiv(end + length - 1, length)
+        first_line, last_line = (
+            tirx.truncdiv(begin, length),
+            tirx.truncdiv(end + length - 1, length),
+        )
     with code.between("line", code.let("line", first_line), last_line) as line:
         values = {var: code.let(var.name, x) for var, x in values_at(tuple(lead), line).items()}
         if share is WHOLE:
@@ -100,18 +101,6 @@ def runs(code: Code, axes: Axes, share: Share) -> Iterator[tuple[Values, Expr, E
         else:
             first = code.let("first", tirx.max(begin - line * length, 0))
             yield values, first, code.let("last", tirx.min(end - line * length, length))
-
-
-@contextmanager
-def every(code: Code, axes: Axes, given: Values | None = None) -> Iterator[Values]:
-    """Plain nested loops. An extent may depend on the axes before it, and on those `given`."""
-    if not axes:
-        yield {}
-        return
-    with every(code, axes[:-1], given) as outer:
-        axis = axes[-1]
-        with code.loop(axis.var.name, substitute(axis.extent, (given or {}) | outer)) as var:
-            yield outer | {axis.var: var}
 
 
 def lane_count(machine: Machine, root: list[Expr], var: Expr) -> int:

@@ -1,10 +1,8 @@
 """What the rules know of a CPU, and the instructions that TIR has no statement for."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import tirx
-from tvm.ir import StringImm
 from tvm.target import Target, codegen
 
 from topi._code import Buffer, Code

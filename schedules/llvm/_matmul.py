@@ -8,8 +8,8 @@ from topi._expr import Expr, dtype_of, i64, substitute, uses, variable
 
 from .._checks import positions
 from .._memory import item_bytes, offset_of
-from .._stages import Axes, Axis, Reduce, size
-from ._loops import Share, Values, points, share_out, vectors
+from .._stages import Axes, Axis, Reduce, Values, size
+from ._loops import Share, points, share_out, vectors
 from ._machine import Kernel
 
 _VECTORS = 2  # across a tile; with six rows that fills twelve of AVX2's sixteen registers
@@ -86,9 +86,15 @@ class Matmul:
                     lambda: pack(code.loop("lane", width), columns - 1),
                 )
             with code.loop("tile", tiles) as step:
-                starts = [code.let("row", top + tirx.min(step * height + r, rows - 1)) for r in range(height)]
+                starts = [
+                    code.let("row", top + tirx.min(step * height + r, rows - 1))
+                    for r in range(height)
+                ]
                 totals = code.array("totals", height * width, dtype)
-                with code.unrolled("vector", height * _VECTORS) as vector, code.lanes(lanes) as lane:
+                with (
+                    code.unrolled("vector", height * _VECTORS) as vector,
+                    code.lanes(lanes) as lane,
+                ):
                     slot = vector * lanes + lane
                     code.store(totals, slot, sums[step * (height * width) + slot])
                 with code.loop("k", depth) as k:
@@ -99,13 +105,20 @@ class Matmul:
                             slot = vector * lanes + lane
                             total = totals[r * width + slot] + factor * packed[k * width + slot]
                             code.store(totals, r * width + slot, total)
-                with code.unrolled("vector", height * _VECTORS) as vector, code.lanes(lanes) as lane:
+                with (
+                    code.unrolled("vector", height * _VECTORS) as vector,
+                    code.lanes(lanes) as lane,
+                ):
                     slot = vector * lanes + lane
                     code.store(sums, step * (height * width) + slot, totals[slot])
         with code.loop("row", rows) as row:
 
             def finish(slot: Expr) -> None:
-                here = {self.rows.var: top + row, column.var: edge + slot, stage.total: sums[row * width + slot]}
+                here = {
+                    self.rows.var: top + row,
+                    column.var: edge + slot,
+                    stage.total: sums[row * width + slot],
+                }
                 offset, value = substitute([offset_of(stage.target), stage.finish], at | here)
                 code.store(stage.target.source, offset, value)
 

@@ -20,13 +20,11 @@ from topi._modes import POSITION, Position
 
 from .._checks import bind_positions, positions
 from .._memory import count, item_bytes, offset_of, stride
-from .._stages import Axis, Reduce, loads, size
+from .._stages import Axis, Reduce, Values, every, loads, size
 from ._loops import (
     MISS_WORK,
     Share,
-    Values,
     element_work,
-    every,
     points,
     share_out,
 )
@@ -77,14 +75,20 @@ def _across_columns(kernel: Kernel, stage: Reduce) -> None:
             with code.unrolled("vector", vectors) as vector, code.lanes(lanes) as lane:
                 slot = vector * lanes + lane
                 here = at | {column.var: start + slot, stage.total: totals[slot]}
-                code.store(buffer, slot if index is None else substitute(index, here), substitute(value, here))
+                code.store(
+                    buffer,
+                    slot if index is None else substitute(index, here),
+                    substitute(value, here),
+                )
 
         each_lane(totals, None, stage.initial)
         with every(code, stage.over, at) as step:
             if stage.over:
                 with code.when(start.equal(0)):
                     _prefetch_members(kernel, stage, column, at | step, ahead)
-            each_lane(totals, None, bind_positions(code, substitute(stage.value, at | step), kernel.flag))
+            each_lane(
+                totals, None, bind_positions(code, substitute(stage.value, at | step), kernel.flag)
+            )
         each_lane(stage.target.source, offset_of(stage.target), stage.finish)
 
     def row(at: Values) -> None:
@@ -96,7 +100,12 @@ def _across_columns(kernel: Kernel, stage: Reduce) -> None:
             # The last tile overlaps the one before it rather than fall back to single elements.
             rest = width & (most // 2 * lanes - 1)
             with code.loop("tile", shift_down(rest + (lanes - 1), lanes)) as step:
-                tile(at, code.let("start", tirx.min(width - rest + step * lanes, width - lanes)), 1, lanes)
+                tile(
+                    at,
+                    code.let("start", tirx.min(width - rest + step * lanes, width - lanes)),
+                    1,
+                    lanes,
+                )
 
         def narrow() -> None:
             with code.loop("column", width) as step:

@@ -5,8 +5,7 @@ from topi._expr import Expr, any_of, calls, distinct, i64, is_constant, rewrite_
 from topi._modes import POSITION, Position
 
 from .._memory import stride, total_bytes
-from .._stages import Axes, loads
-from ._loops import Values
+from .._stages import Axes, Values, loads
 from ._machine import PRIVATE_CACHE_BYTES, prefetch, prefetch_row
 
 

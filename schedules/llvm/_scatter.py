@@ -12,7 +12,6 @@ from topi._expr import (
     Expr,
     all_of,
     any_of,
-    collect,
     distinct,
     dtype_of,
     i64,
@@ -23,21 +22,18 @@ from topi._expr import (
     uses,
 )
 from topi._modes import POSITION, Position
-from topi._rule import is_float
-from topi._scatter import combine
+from topi._scatter import combine, has_product
 
 from .._checks import bind_positions, positions
 from .._memory import item_bytes, offset_of, stride
 from .._program import Step, scatter_rows
-from .._stages import Axes, Axis, Scatter, loads, size
+from .._stages import Axes, Axis, Scatter, Values, every, loads, size
 from ._loops import (
     MISS_WORK,
     PARALLEL_WORK,
     SHARES,
     WHOLE,
     Share,
-    Values,
-    every,
     lane_count,
     runs,
     threads,
@@ -139,13 +135,17 @@ class _Nest:
             code.loop("batch", shift_down(length + (_QUEUE - 1), _QUEUE)) as batch,
         ):
             queue, queued = code.array("queue", _QUEUE, "int64"), code.cell("queued", i64(0))
-            with code.between("sift", batch * _QUEUE, tirx.min((batch + 1) * _QUEUE, length)) as step:
+            with code.between(
+                "sift", batch * _QUEUE, tirx.min((batch + 1) * _QUEUE, length)
+            ) as step:
                 code.store(queue, queued[0], step)
                 code.store(queued, 0, queued[0] + i64(self._is_mine(share, at | {run.var: step})))
             total = code.let("total", queued[0])
             with code.loop("turn", total + ahead) as turn:
                 with code.when(turn < total):
-                    prefetch_rows(code, accesses, self.tail, at | {run.var: code.let("next", queue[turn])})
+                    prefetch_rows(
+                        code, accesses, self.tail, at | {run.var: code.let("next", queue[turn])}
+                    )
                 with code.when(turn >= ahead):
                     self.update(at | {run.var: code.let("due", queue[turn - ahead])})
 
@@ -192,8 +192,7 @@ class _Nest:
 
 
 def _rounded(value: Expr) -> Expr:
-    """Keeps LLVM from fusing a product into the sum, which would round differently from NumPy."""
     dtype = dtype_of(value)
-    if not is_float(dtype) or dtype == "bfloat16" or not any(is_float(dtype_of(x)) for x in collect(value, tirx.Mul)):
+    if dtype == "bfloat16" or not has_product(value):
         return value
     return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", value)

@@ -1,0 +1,102 @@
+"""What the rows leave out: checks, call overhead, first calls, memory and growth."""
+
+import ctypes
+import re
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from tabulate import tabulate
+
+import takeput
+
+from . import calls
+from .timing import medians, show
+from .workloads import ROWS, WRITES, Workload
+
+_MODES = ("raise", "clip", "wrap")
+_SMALL_CALLS = 1000
+
+
+def report(rounds: int) -> str:
+    sections = [_first_calls(), _modes(rounds), _small_call(rounds), _memory(), _growth(rounds)]
+    return "\n\n".join(tabulate(rows, "firstrow", "github", disable_numparse=True) for rows in sections)
+
+
+def _first_calls() -> list[list[str]]:
+    rows = [["First call", "Time"]]
+    for statement in ("import takeput", "from takeput import take"):
+        timed = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+        rows.append([f"`{statement}`", show(float(subprocess.check_output([sys.executable, "-c", timed])))])
+    assert callable(takeput.take)  # loads TVM, which the line above has timed
+    kinds = {(row.kind, len(row.shape)): row for row in ROWS.values()}
+    for row in kinds.values():
+        for label, small in (("", row.scaled(0.01, 0.01)), (", new lengths", row.scaled(0.02, 0.03))):
+            if label and row.name != "R4":
+                continue
+            call = calls.ours(small.kind, *small.arrays())
+            start = time.perf_counter()
+            call()
+            rows.append([f"as {row.name}{label}", show(time.perf_counter() - start)])
+    return rows
+
+
+def _modes(rounds: int) -> list[list[str]]:
+    rows = [["Row", *(f"{mode} / fast" for mode in _MODES)]]
+    warnings.filterwarnings("ignore", ".*mode='fast'")
+    for row in list(ROWS.values())[:7]:
+        arrays = row.arrays()
+        contenders = {mode: calls.ours(row.kind, *arrays, mode=mode) for mode in (*_MODES, "fast")}
+        for call in contenders.values():
+            call()
+        times = medians(contenders, 3 * rounds)  # the differences are small beside the noise
+        rows.append([row.name, *(f"{times[mode] / times['fast']:.2f}" for mode in _MODES)])
+    return rows
+
+
+def _small_call(rounds: int) -> list[list[str]]:
+    table, indices = Workload("", "take", (1000, 64), (8,)).arrays()
+    tensor, index_tensor = torch.from_numpy(table), torch.from_numpy(indices)
+    repeats = range(_SMALL_CALLS)
+    contenders = {
+        "`takeput.take`, arrays": lambda: any(takeput.take(table, indices, 0) is None for _ in repeats),
+        "`takeput.take`, tensors": lambda: any(takeput.take(tensor, index_tensor, 0) is None for _ in repeats),
+        "`torch.index_select`": lambda: any(torch.index_select(tensor, 0, index_tensor) is None for _ in repeats),
+    }
+    times = medians(contenders, rounds)
+    base = times["`torch.index_select`"]
+    rows = [[name, show(x / _SMALL_CALLS), f"{x / base:.2f}"] for name, x in times.items()]
+    return [["8 rows of 64", "Time", "Over PyTorch's"], *rows]
+
+
+def _memory() -> list[list[str]]:
+    rows = [["Row", "Peak memory beyond inputs and result"]]
+    for row in ROWS.values():
+        call = calls.ours(row.kind, *row.arrays())
+        call()
+        ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed pages unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, result = _peak_bytes(), call()
+        extra = _peak_bytes() - before - (0 if row.kind in WRITES else np.asarray(result).nbytes)
+        rows.append([row.name, f"{max(extra, 0) / 1e6:.1f} MB"])
+    return rows
+
+
+def _peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def _growth(rounds: int) -> list[list[str]]:
+    rows = [["Row", "Indices", "Time", "At ten times the indices", "Ratio"]]
+    # Sized so that the smaller of each pair already moves more than a 32 MB cache holds.
+    scales = {"R2": 2, "R3": 2, "R4": 2, "R5": 3, "R6": 1, "R8": 3, "R10": 4, "W1": 2, "W2": 1, "W3": 0.2, "W4": 2}
+    for name, scale in scales.items():
+        pair = [ROWS[name].scaled(scale * factor) for factor in (1, 10)]
+        small, large = medians(dict(enumerate(calls.ours(x.kind, *x.arrays()) for x in pair)), rounds).values()
+        count = f"{np.prod(pair[0].index_shape):,}"
+        rows.append([name, count, show(small), show(large), f"{large / small:.1f}"])
+    return rows

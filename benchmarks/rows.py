@@ -1,0 +1,106 @@
+"""Each workload beside every peer that can do it."""
+
+import statistics
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tabulate import tabulate
+
+from . import calls
+from .peers import PEERS
+from .timing import medians, show
+from .workloads import WRITES, Workload, expected
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: Workload
+    ours: float
+    copy: float
+    peers: dict[str, float]
+
+    @property
+    def ratio(self) -> float:
+        return min(self.peers.values()) / self.ours
+
+
+def measure(workload: Workload, peers: Iterable[str], rounds: int) -> Result:
+    table, *rest = workload.arrays()
+    answer = expected(workload, table, *rest)
+    original = table.copy() if workload.kind in WRITES else None
+
+    def result_of(call: calls.Call) -> np.ndarray:
+        result = call()
+        seen = np.array(result.numpy() if hasattr(result, "numpy") else result)
+        if original is not None:
+            table[...] = original
+        return seen
+
+    contenders: dict[Any, calls.Call] = {"ours": calls.ours(workload.kind, table, *rest)}
+    if workload.kind == "bag":
+        np.testing.assert_allclose(result_of(contenders["ours"]), answer, _tolerance(answer))
+    else:
+        np.testing.assert_array_equal(result_of(contenders["ours"]), answer)
+    for peer in peers:
+        for number, call in enumerate(PEERS[peer](workload.kind, table, *rest)):
+            if _agrees(workload, result_of(call), answer, rest[0]):
+                contenders[peer, number] = call
+            else:
+                print(f"{workload.name}: {peer} gave a wrong result and is left out", file=sys.stderr)
+    source = torch.from_numpy(np.ones(workload.bytes_moved // 8, np.int32))
+    target = torch.from_numpy(np.ones_like(source.numpy()))
+    times = medians(contenders | {"copy": lambda: target.copy_(source)}, rounds)
+    ours, copy = times.pop("ours"), times.pop("copy")
+    slowest_first = sorted(times.items(), key=lambda item: -item[1])
+    return Result(workload, ours, copy, {peer: seconds for (peer, _), seconds in slowest_first})
+
+
+def _tolerance(answer: np.ndarray) -> float:
+    return 2e-2 if answer.dtype == np.float16 else 1e-3
+
+
+def _agrees(workload: Workload, result: np.ndarray, answer: np.ndarray, indices: np.ndarray) -> bool:
+    """Peers may sum in any order, and let any duplicate win."""
+    close = np.isclose(result, answer, _tolerance(answer))
+    if workload.kind == "index_copy":
+        close[np.bincount(indices, minlength=len(answer)) > 1] = True
+    return bool(close.all())
+
+
+def geometric_mean(results: Sequence[Result]) -> float:
+    return statistics.geometric_mean(result.ratio for result in results)
+
+
+def report(results: Sequence[Result], peers: Sequence[str]) -> str:
+    lines = [
+        [
+            result.workload.name,
+            result.workload.describe(),
+            show(result.ours),
+            f"{result.workload.bytes_moved / result.ours / 1e9:.0f}",
+            show(result.copy),
+            *(show(result.peers.get(peer)) for peer in peers),
+            f"{result.ratio:.2f}",
+        ]
+        for result in results
+    ]
+    headers = ["Row", "Work", "takeput", "GB/s", "copy", *peers, "fastest peer / takeput"]
+    table = tabulate(lines, headers, "github", disable_numparse=True)
+    return f"{table}\n\nGeometric mean: {geometric_mean(results):.2f}"
+
+
+def draw(results: Sequence[Result], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 3), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.bar([x.workload.name for x in results], [x.ratio for x in results], color="#3b6ea5")
+    axes.bar_label(bars, fmt="%.1f")
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(ylabel="fastest peer's time / takeput's", title=f"Geometric mean {geometric_mean(results):.2f}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,39 @@
+"""Interleaved timing, so that a machine's slow minutes fall on all contenders alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+ROUNDS = 9
+_PAUSE_SECONDS = 0.06  # each library's idle threads spin for a while after its last call
+_BATCH_SECONDS = 0.03
+_HOPELESS = 5  # a slow contender this many times behind the best is timed in the first round only
+
+
+def medians(calls: Mapping[Hashable, Callable[[], Any]], rounds: int = ROUNDS) -> dict[Any, float]:
+    """Seconds per call: the median over the rounds of each round's median."""
+    samples: dict[Hashable, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        best = min((times[0] for times in samples.values() if times), default=0)
+        for name, call in calls.items():
+            if not samples[name] or samples[name][0] < max(_HOPELESS * best, _BATCH_SECONDS):
+                time.sleep(_PAUSE_SECONDS)
+                samples[name].append(_batch(call))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _batch(call: Callable[[], Any]) -> float:
+    times: list[float] = []
+    began = time.perf_counter()
+    while not times or time.perf_counter() - began < _BATCH_SECONDS:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:] or times)  # the first call wakes the threads
+
+
+def show(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e6:.3g} µs" if seconds < 999e-6 else f"{seconds * 1e3:,.{2 if seconds < 0.01 else 1}f} ms"

@@ -1,0 +1,81 @@
+"""Atomic updates of device memory."""
+
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from topi._code import Code
+from topi._expr import Expr, dtype_of
+from topi._scatter import combine, has_product
+
+from .._memory import item_bytes
+
+# CUDA declares its atomics for `long long`, while int64_t is `long`.
+_WIDE = "unsigned long long"
+_ADD = f"""
+template <typename T> __device__ __forceinline__ void takeput_add(T* to, T value) {{
+  if constexpr (sizeof(T) == 8) atomicAdd(({_WIDE}*)to, ({_WIDE})value);
+  else atomicAdd(to, value);
+}}
+"""
+_FLOAT_ADD = """
+template <typename T> __device__ __forceinline__ void takeput_add_float(T* to, T value) {
+  atomicAdd(to, value);
+}
+"""
+_EXTREME = """
+template <typename T> __device__ __forceinline__ void takeput_{name}(T* to, T value) {{
+  if constexpr (sizeof(T) < 8) atomic{Name}(to, value);
+  else if constexpr (T(-1) < T(0)) atomic{Name}((long long*)to, (long long)value);
+  else atomic{Name}((unsigned long long*)to, (unsigned long long)value);
+}}
+"""
+_EXCHANGE = """
+template <typename T> __device__ __forceinline__ int takeput_exchange{bits}(T* to, T* seen, T value) {{
+  {word} expected, desired;
+  memcpy(&expected, seen, sizeof(T));
+  memcpy(&desired, &value, sizeof(T));
+  if (expected == desired) return 1;
+  {word} found = atomicCAS(({word}*)to, expected, desired);
+  memcpy(seen, &found, sizeof(T));
+  return found == expected;
+}}
+"""
+_WORDS = {16: "unsigned short", 32: "unsigned int", 64: _WIDE}
+_ROUNDED_SUMS = {"float32": "__fadd_rn", "float64": "__dadd_rn", "float16": "__hadd_rn"}
+
+
+def supports(target: Expr) -> bool:
+    """A byte could only be swapped with its neighbours, which may not be the tensor's."""
+    return item_bytes(target) > 1
+
+
+def apply(code: Code, combiner: str, target: Expr, value: Expr) -> None:
+    dtype, bits = dtype_of(target), 8 * item_bytes(target)
+    is_word = "int" in dtype and bits >= 32
+    if combiner == "add" and (is_word or "float" in dtype):
+        source = _ADD if is_word else _FLOAT_ADD
+        name = "takeput_add" if is_word else "takeput_add_float"
+        code.evaluate(cuda_func_call(name, tirx.address_of(target), value, source_code=source))
+    elif combiner in ("min", "max") and is_word:
+        source = _EXTREME.format(name=combiner, Name=combiner.title())
+        pointer = tirx.address_of(target)
+        code.evaluate(cuda_func_call(f"takeput_{combiner}", pointer, value, source_code=source))
+    else:
+        seen, done = code.cell("seen", target), code.cell("done", tirx.const(0, "int32"))
+        with code.repeat_while(done[0].equal(0)):
+            swapped = cuda_func_call(
+                f"takeput_exchange{bits}",
+                tirx.address_of(target),
+                tirx.address_of(seen[0]),
+                combine(combiner, seen[0], value),
+                source_code=_EXCHANGE.format(bits=bits, word=_WORDS[bits]),
+                return_type="int32",
+            )
+            code.store(done, 0, swapped)
+
+
+def exact_step(combiner: str, old: Expr, new: Expr) -> Expr:
+    """`combine`, in a form into which nvcc cannot fuse the product that makes the update."""
+    if combiner == "add" and has_product(new) and dtype_of(old) in _ROUNDED_SUMS:
+        return tirx.call_pure_extern(dtype_of(old), _ROUNDED_SUMS[dtype_of(old)], old, new)
+    return combine(combiner, old, new)
