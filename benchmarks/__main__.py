@@ -14,7 +14,9 @@ _EVERY = ROWS | VARIATIONS
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("suite", nargs="?", default="rows", choices=["rows", "variations", "costs", "models"])
+    parser.add_argument(
+        "suite", nargs="?", default="rows", choices=["rows", "variations", "costs", "models"]
+    )
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these rows or models")
     parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=ROUNDS)
@@ -37,7 +39,9 @@ def main() -> None:
             parser.error(f"unknown rows {sorted(unknown)}; there are {', '.join(_EVERY)}")
         results = []
         for name in names:
-            results.append(rows.measure(_EVERY[name].scaled(args.scale, args.scale), args.peers, args.rounds))
+            results.append(
+                rows.measure(_EVERY[name].scaled(args.scale, args.scale), args.peers, args.rounds)
+            )
             print(f"{name}: {results[-1].ratio:.2f}", file=sys.stderr)
         print(rows.report(results, args.peers))
         if args.chart:

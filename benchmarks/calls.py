@@ -33,7 +33,10 @@ def pytorch(kind: str, a: torch.Tensor, i: torch.Tensor, v: Any = None) -> list[
     return {
         "take": [lambda: a.index_select(0, i), lambda: a[i]]
         + [lambda: a.take(wide), lambda: a.gather(0, wide)] * (a.ndim == 1),
-        "take_columns": [lambda: a.index_select(1, i), lambda: a.gather(1, wide.expand(len(a), -1))],
+        "take_columns": [
+            lambda: a.index_select(1, i),
+            lambda: a.gather(1, wide.expand(len(a), -1)),
+        ],
         "take_transposed": [lambda: a.take(wide)],
         "along": [lambda: a.gather(1, wide)],
         "bag": [lambda: functional.embedding_bag(i, a, mode="sum")],

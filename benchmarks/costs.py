@@ -24,18 +24,25 @@ _SMALL_CALLS = 1000
 
 def report(rounds: int) -> str:
     sections = [_first_calls(), _modes(rounds), _small_call(rounds), _memory(), _growth(rounds)]
-    return "\n\n".join(tabulate(rows, "firstrow", "github", disable_numparse=True) for rows in sections)
+    return "\n\n".join(
+        tabulate(rows, "firstrow", "github", disable_numparse=True) for rows in sections
+    )
 
 
 def _first_calls() -> list[list[str]]:
     rows = [["First call", "Time"]]
     for statement in ("import takeput", "from takeput import take"):
         timed = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-        rows.append([f"`{statement}`", show(float(subprocess.check_output([sys.executable, "-c", timed])))])
+        rows.append(
+            [f"`{statement}`", show(float(subprocess.check_output([sys.executable, "-c", timed])))]
+        )
     assert callable(takeput.take)  # loads TVM, which the line above has timed
     kinds = {(row.kind, len(row.shape)): row for row in ROWS.values()}
     for row in kinds.values():
-        for label, small in (("", row.scaled(0.01, 0.01)), (", new lengths", row.scaled(0.02, 0.03))):
+        for label, small in (
+            ("", row.scaled(0.01, 0.01)),
+            (", new lengths", row.scaled(0.02, 0.03)),
+        ):
             if label and row.name != "R4":
                 continue
             call = calls.ours(small.kind, *small.arrays())
@@ -63,9 +70,15 @@ def _small_call(rounds: int) -> list[list[str]]:
     tensor, index_tensor = torch.from_numpy(table), torch.from_numpy(indices)
     repeats = range(_SMALL_CALLS)
     contenders = {
-        "`takeput.take`, arrays": lambda: any(takeput.take(table, indices, 0) is None for _ in repeats),
-        "`takeput.take`, tensors": lambda: any(takeput.take(tensor, index_tensor, 0) is None for _ in repeats),
-        "`torch.index_select`": lambda: any(torch.index_select(tensor, 0, index_tensor) is None for _ in repeats),
+        "`takeput.take`, arrays": lambda: any(
+            takeput.take(table, indices, 0) is None for _ in repeats
+        ),
+        "`takeput.take`, tensors": lambda: any(
+            takeput.take(tensor, index_tensor, 0) is None for _ in repeats
+        ),
+        "`torch.index_select`": lambda: any(
+            torch.index_select(tensor, 0, index_tensor) is None for _ in repeats
+        ),
     }
     times = medians(contenders, rounds)
     base = times["`torch.index_select`"]
@@ -93,10 +106,24 @@ def _peak_bytes() -> int:
 def _growth(rounds: int) -> list[list[str]]:
     rows = [["Row", "Indices", "Time", "At ten times the indices", "Ratio"]]
     # Sized so that the smaller of each pair already moves more than a 32 MB cache holds.
-    scales = {"R2": 2, "R3": 2, "R4": 2, "R5": 3, "R6": 1, "R8": 3, "R10": 4, "W1": 2, "W2": 1, "W3": 0.2, "W4": 2}
+    scales = {
+        "R2": 2,
+        "R3": 2,
+        "R4": 2,
+        "R5": 3,
+        "R6": 1,
+        "R8": 3,
+        "R10": 4,
+        "W1": 2,
+        "W2": 1,
+        "W3": 0.2,
+        "W4": 2,
+    }
     for name, scale in scales.items():
         pair = [ROWS[name].scaled(scale * factor) for factor in (1, 10)]
-        small, large = medians(dict(enumerate(calls.ours(x.kind, *x.arrays()) for x in pair)), rounds).values()
+        small, large = medians(
+            dict(enumerate(calls.ours(x.kind, *x.arrays()) for x in pair)), rounds
+        ).values()
         count = f"{np.prod(pair[0].index_shape):,}"
         rows.append([name, count, show(small), show(large), f"{large / small:.1f}"])
     return rows

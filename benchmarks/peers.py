@@ -63,7 +63,10 @@ def onnx_runtime(kind: str, a: np.ndarray, i: np.ndarray, v: Any = None) -> list
         nodes = [node("ScatterND", ["a", "i", "v"], ["y"], reduction=reduction)]
         feeds["i"] = i.astype(np.int64)[:, None]
     elif kind == "bag":
-        nodes = [node("Gather", ["a", "i"], ["r"]), node("ReduceSum", ["r", "axes"], ["y"], keepdims=0)]
+        nodes = [
+            node("Gather", ["a", "i"], ["r"]),
+            node("ReduceSum", ["r", "axes"], ["y"], keepdims=0),
+        ]
         feeds["axes"] = np.array([1])
     else:
         operator = "GatherElements" if kind == "along" else "Gather"
@@ -71,7 +74,9 @@ def onnx_runtime(kind: str, a: np.ndarray, i: np.ndarray, v: Any = None) -> list
     feeds |= {} if v is None else {"v": v}
 
     def value(name: str, like: np.ndarray, shape: Any) -> Any:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), shape)
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(like.dtype), shape
+        )
 
     inputs = [value(name, array, array.shape) for name, array in feeds.items()]
     graph = helper.make_graph(nodes, kind, inputs, [value("y", a, None)])
@@ -123,7 +128,7 @@ def stock_tvm(kind: str, a: np.ndarray, i: np.ndarray, v: Any = None) -> list[Ca
     if kind == "along":
         body = relax.op.gather_elements(table, indices, 1)
     else:
-        body = relax.op.take(table, indices, int(kind == "take_columns"))
+        body = relax.op.take(table, indices, int(kind == "take_columns"), "fast")
     builder = relax.BlockBuilder()
     with builder.function("main", [table, indices]):
         builder.emit_func_output(relax.op.sum(body, 1) if kind == "bag" else body)

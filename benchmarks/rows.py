@@ -50,7 +50,9 @@ def measure(workload: Workload, peers: Iterable[str], rounds: int) -> Result:
             if _agrees(workload, result_of(call), answer, rest[0]):
                 contenders[peer, number] = call
             else:
-                print(f"{workload.name}: {peer} gave a wrong result and is left out", file=sys.stderr)
+                print(
+                    f"{workload.name}: {peer} gave a wrong result and is left out", file=sys.stderr
+                )
     source = torch.from_numpy(np.ones(workload.bytes_moved // 8, np.int32))
     target = torch.from_numpy(np.ones_like(source.numpy()))
     times = medians(contenders | {"copy": lambda: target.copy_(source)}, rounds)
@@ -63,7 +65,9 @@ def _tolerance(answer: np.ndarray) -> float:
     return 2e-2 if answer.dtype == np.float16 else 1e-3
 
 
-def _agrees(workload: Workload, result: np.ndarray, answer: np.ndarray, indices: np.ndarray) -> bool:
+def _agrees(
+    workload: Workload, result: np.ndarray, answer: np.ndarray, indices: np.ndarray
+) -> bool:
     """Peers may sum in any order, and let any duplicate win."""
     close = np.isclose(result, answer, _tolerance(answer))
     if workload.kind == "index_copy":
@@ -101,6 +105,9 @@ def draw(results: Sequence[Result], path: str) -> None:
     bars = axes.bar([x.workload.name for x in results], [x.ratio for x in results], color="#3b6ea5")
     axes.bar_label(bars, fmt="%.1f")
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(ylabel="fastest peer's time / takeput's", title=f"Geometric mean {geometric_mean(results):.2f}")
+    axes.set(
+        ylabel="fastest peer's time / takeput's",
+        title=f"Geometric mean {geometric_mean(results):.2f}",
+    )
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

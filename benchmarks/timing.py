@@ -36,4 +36,8 @@ def _batch(call: Callable[[], Any]) -> float:
 def show(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    return f"{seconds * 1e6:.3g} µs" if seconds < 999e-6 else f"{seconds * 1e3:,.{2 if seconds < 0.01 else 1}f} ms"
+    return (
+        f"{seconds * 1e6:.3g} µs"
+        if seconds < 999e-6
+        else f"{seconds * 1e3:,.{2 if seconds < 0.01 else 1}f} ms"
+    )

@@ -77,7 +77,9 @@ class Workload:
         return np.sort(indices) if self.order == "sorted" else indices
 
 
-def expected(workload: Workload, table: np.ndarray, indices: np.ndarray, *values: np.ndarray) -> np.ndarray:
+def expected(
+    workload: Workload, table: np.ndarray, indices: np.ndarray, *values: np.ndarray
+) -> np.ndarray:
     """The right answer, by NumPy."""
     kind = workload.kind
     if kind == "along":

@@ -12,6 +12,7 @@ from topi._expr import (
     IF_THEN_ELSE,
     TRUE,
     Expr,
+    all_of,
     any_of,
     calls,
     equal,
@@ -80,6 +81,15 @@ def position_checks(stage: Stage) -> list[Check]:
 
 def positions(root: Any) -> list[Position]:
     return [Position.of(call) for call in calls(root, POSITION)]
+
+
+def all_inside(root: Any) -> Expr:
+    """Whether `unchecked(root)` is right."""
+    return all_of(index.inside() for index in positions(root))
+
+
+def unchecked(root: Any) -> Any:
+    return rewrite_calls(root, POSITION, lambda call: Position.of(call).unchecked())
 
 
 def without_requirements(root: Any, only: list[Expr] | None = None) -> Any:

@@ -8,13 +8,14 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from topi._code import Buffer, Code
+from topi._code import Buffer, Code, Stmt
 from topi._expr import (
     Expr,
     collect,
     dtype_of,
     equal,
     i64,
+    is_call,
     is_constant,
     product,
     rewrite,
@@ -22,6 +23,7 @@ from topi._expr import (
     substitute,
     uses,
 )
+from topi._modes import POSITION
 
 from ._fuse import SameLength
 from ._stages import Axes, Axis, Loops, S, Stage, keep_axes, loads
@@ -65,6 +67,21 @@ def address(load: Expr) -> Expr:
 
 def host_helpers(code: Code) -> Any:
     return code.attribute("pragma_import_llvm", tvm.ir.StringImm(_HOST_HELPERS))
+
+
+def with_locals_on_stack(body: Stmt) -> Stmt:
+    """TVM would serve the local arrays of host code from the device's workspace, call by call."""
+    kernels = [x for x in collect(body, tirx.For) if x.kind == tirx.ForKind.THREAD_BINDING]
+    on_device = {allocation.buffer for allocation in collect(kernels, tirx.AllocBuffer)}
+
+    def place(allocation: Stmt) -> Stmt:
+        buffer = allocation.buffer
+        if buffer in on_device or buffer.ty.storage_scope != "local":
+            return allocation
+        words = -(-int(total_bytes(buffer)) // 8)
+        return tirx.DeclBuffer(buffer, data=tirx.tvm_stack_alloca("shape", words))
+
+    return rewrite(body, tirx.AllocBuffer, place)
 
 
 def with_element_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -209,7 +226,20 @@ def _offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         for index, dim in zip(indices, buffer.ty.shape, strict=True):
             offset = _append(offset, i64(dim), i64(index))
     offset += i64(buffer.ty.elem_offset)
-    return simplify(offset) if collect(offset, (tirx.FloorDiv, tirx.FloorMod)) else offset
+    divisions = (tirx.FloorDiv, tirx.FloorMod)
+    return (
+        rewrite(simplify(offset), divisions, _truncating) if collect(offset, divisions) else offset
+    )
+
+
+def _truncating(division: Expr) -> Expr:
+    """A position is not negative, so its quotient needs no correction towards minus infinity."""
+    dividend = division.a
+    while isinstance(dividend, tirx.Div | tirx.Mod):
+        dividend = dividend.a
+    if not is_call(dividend, POSITION):
+        return division
+    return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, division.b)
 
 
 def _append(outer: Expr, dim: Expr, index: Expr) -> Expr:

@@ -20,7 +20,7 @@ from ._checks import (
     without_requirements,
 )
 from ._fuse import SameLength, fuse
-from ._memory import Memory, host_helpers, merge_axes, row_number
+from ._memory import Memory, host_helpers, merge_axes, row_number, with_locals_on_stack
 from ._stages import Axes, Loops, Map, Scatter, Stage, UnknownFormError, loads, parse, split_rows
 
 RULES = "takeput.rules"  # the attribute in which a scheduled function names the rules it got
@@ -64,7 +64,7 @@ class Program:
 
     def finish(self, code: Code, rules: list[str]) -> tirx.PrimFunc:
         attrs = {"tirx.is_scheduled": True, RULES: list(dict.fromkeys(rules))}
-        return self.func.with_body(code.result()).with_attrs(attrs)
+        return self.func.with_body(with_locals_on_stack(code.result())).with_attrs(attrs)
 
 
 def prepare(func: tirx.PrimFunc, options: Options) -> Program:

@@ -7,15 +7,14 @@ costs a dictionary lookup.
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import tvm
 
 from topi._plan import Plan
 from topi._rule import Spec
 
-from ._holders import NUMPY, Array, Holder, holder_of
+from ._holders import NUMPY, SIGNATURES, Array, Holder, holder_of
 from ._indirect import move_words, through_copies
 from ._kernels import Kind, Layout, Operation, kernel_for
 from ._operands import POINTS, VALUE, as_data, as_indices, as_values, refuse_objects
@@ -26,7 +25,7 @@ Launch = Callable[[Sequence[Array], Array | None], Array]
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _MOVED_AS_THEY_ARE = _INTEGERS | {"float16", "float32", "float64"}
 _ARITHMETIC = _MOVED_AS_THEY_ARE | {"bool", "bfloat16"}
-_MAX_LAUNCHES = 4096  # about 4 MB; the kernels behind them are never dropped
+MAX_LAUNCHES = 4096  # about 4 MB; the kernels behind them are never dropped
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 _launches: dict[Hashable, Launch] = {}
@@ -39,29 +38,31 @@ def run(
     out: Any = None,
     deterministic: bool = False,
 ) -> Array:
-    holder = holder_of(operands[0])
-    for operand in operands:
-        if type(operand) is not np.ndarray or holder is not NUMPY or not operand.ndim:
-            operands = as_arrays(operation, operands, holder)
-            break
-    if holder is not NUMPY and holder.tracks_gradient(operands, out):
-        from ._autograd import run_tracked
-
-        return run_tracked(operation, operands, attributes, out, deterministic)
+    launch = None
     if out is None:
-        key: Hashable = (operation, attributes, deterministic, *map(holder.signature, operands))
         try:
-            launch = _launches[key]
-        except (KeyError, TypeError):
-            launch = _remember(key, _prepare(operation, operands, attributes, None, deterministic))
+            sign = SIGNATURES[type(operands[0])]
+            launch = _launches[(operation, attributes, deterministic, *map(sign, operands))]
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            pass  # a new call, or operands that are not yet plain arrays of one kind
+    if launch is not None:
         return launch(operands, None)
-    _run_into(
-        as_out(operation.name, holder, out, operands[0]),
-        operation,
-        operands,
-        attributes,
-        deterministic,
-    )
+
+    holder = holder_of(operands[0])
+    arrays = as_arrays(operation, operands, holder)
+    if holder.tracks_gradient(arrays, out):
+        from ._autograd import run_tracked  # imports PyTorch
+
+        return run_tracked(operation, arrays, attributes, out, deterministic)
+    if out is None:
+        return launch_for(operation, arrays, attributes, None, deterministic)(arrays, None)
+    destination = as_out(operation.name, holder, out, arrays[0])
+    launch = launch_for(operation, arrays, attributes, destination, deterministic)
+    for position, label in enumerate(operation.operands):
+        if position or not is_same_view(holder, destination, arrays[0]):
+            refuse_overlap(operation.name, holder, destination, arrays[position], label)
+    launch(arrays, destination)
+    holder.mark_written(destination)
     return out
 
 
@@ -88,30 +89,26 @@ def plan_of(operation: Operation, operands: Sequence[Array], attributes: tuple[A
     return operation.rule(*specs, *attributes)
 
 
-def _run_into(
-    out: Array,
+def launch_for(
     operation: Operation,
     operands: Sequence[Array],
     attributes: tuple[Any, ...],
+    out: Array | None,
     deterministic: bool,
-) -> None:
-    holder = holder_of(out)
-    same = is_same_view(holder, out, operands[0])
-    key = (operation, attributes, deterministic, same, *map(holder.signature, (*operands, out)))
+) -> Launch:
+    holder = holder_of(operands[0])
+    key = (operation, attributes, deterministic, *map(holder.signature, operands))
+    if out is not None:
+        key += (holder.signature(out), is_same_view(holder, out, operands[0]))
     try:
-        launch = _launches[key]
-    except (KeyError, TypeError):
-        launch = _remember(key, _prepare(operation, operands, attributes, out, deterministic))
-    for label, operand in list(zip(operation.operands, operands, strict=True))[same:]:
-        refuse_overlap(operation.name, holder, out, operand, label)
-    launch(operands, out)
-    holder.mark_written(out)
-
-
-def _remember(key: Hashable, launch: Launch) -> Launch:
-    if len(_launches) >= _MAX_LAUNCHES:
-        _launches.clear()
-    _launches[key] = launch
+        launch = _launches.get(key)
+    except TypeError:  # an unhashable attribute, which the rule will refuse by name
+        launch = None
+    if launch is None:
+        launch = _prepare(operation, operands, attributes, out, deterministic)
+        if len(_launches) >= MAX_LAUNCHES:
+            _launches.clear()
+        _launches[key] = launch
     return launch
 
 
@@ -123,7 +120,6 @@ def _prepare(
     deterministic: bool,
 ) -> Launch:
     name, data, holder = operation.name, operands[0], holder_of(operands[0])
-    as_arrays(operation, operands, holder)  # refuses mixed devices
     plan = plan_of(operation, operands, attributes)
     in_place = out is not None and plan.updates_data and is_same_view(holder, out, data)
     if out is not None:
@@ -178,14 +174,21 @@ def _launcher(
         kernel(*[export(x) if export else x for export, x in zip(exporters, arrays, strict=True)])
 
     call = exporting if any(exporters) else kernel
+    return (lambda operands, out: call(*operands)) if in_place else Direct(call, allocate)
 
-    def launch(operands: Sequence[Array], out: Array | None) -> Array:
+
+class Direct(NamedTuple):
+    """A launch that is one kernel call."""
+
+    kernel: Callable[..., Any]
+    allocate: Callable[[], Array]
+
+    def __call__(self, operands: Sequence[Array], out: Array | None) -> Array:
+        kernel, allocate = self
         if out is None:
             out = allocate()
-        call(*operands, out)
+        kernel(*operands, out)
         return out
-
-    return (lambda operands, out: call(*operands)) if in_place else launch
 
 
 def _exporter(holder: Holder, array: Array) -> Callable[[Array], Any] | None:

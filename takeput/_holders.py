@@ -1,12 +1,16 @@
 """The two kinds of array, behind the few things that a kernel launch needs of them."""
 
+import math
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 import tvm_ffi
+
+from ._outputs import RECYCLED_BYTES, recycled
 
 Array: TypeAlias = Any  # a NumPy array or a PyTorch tensor
 
@@ -15,10 +19,10 @@ class NumpyHolder:
     type: Any = np.ndarray
     name = "NumPy array"
 
-    @staticmethod
-    def signature(array: Array) -> Hashable:
-        """All that decides which kernel takes the array, and how."""
-        return array.shape, array.strides, array.dtype, array.flags.num
+    # All that decides which kernel takes an array, and how.
+    signature: Callable[[Array], Hashable] = attrgetter(
+        "__class__", "shape", "strides", "dtype", "flags.num"
+    )
 
     def adopt(self, array: Array, beside: Array) -> Array:
         """`array`, of either kind, as this kind and without a copy."""
@@ -51,7 +55,11 @@ class NumpyHolder:
         return int(array.__array_interface__["data"][0])
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Array) -> Callable[[], Array]:
-        return partial(np.empty, shape, like.dtype if dtype == self.dtype_name(like) else dtype)
+        kind = like.dtype if dtype == self.dtype_name(like) else np.dtype(dtype)
+        size = math.prod(shape) * kind.itemsize
+        if size in RECYCLED_BYTES:
+            return lambda: np.ndarray(shape, kind, recycled(size))
+        return partial(np.empty, shape, kind)
 
     def view_as(self, array: Array, dtype: str) -> Array:
         return array.view(dtype)
@@ -82,17 +90,20 @@ class TorchHolder(NumpyHolder):
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
         self.type = self.torch.Tensor
+        recording = self.torch.is_grad_enabled
 
-    @staticmethod
-    def signature(array: Array) -> Hashable:
-        return (
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.device,
-            array.is_conj(),
-            array.is_neg(),
-        )
+        def signature(x: Array) -> Hashable:
+            dtype = x.dtype
+            if dtype.is_floating_point or dtype.is_complex:
+                state = (
+                    x.is_neg(),
+                    dtype.is_complex and x.is_conj(),
+                    x.requires_grad and recording(),
+                )
+                return x.shape, x.stride(), dtype, x.is_cpu or x.device, state
+            return x.shape, x.stride(), dtype, x.is_cpu or x.device
+
+        self.signature = signature
 
     def adopt(self, array: Array, beside: Array) -> Array:
         if is_tensor(array):
@@ -128,9 +139,13 @@ class TorchHolder(NumpyHolder):
         return int(array.data_ptr())
 
     def allocator(self, shape: Sequence[int], dtype: str, like: Array) -> Callable[[], Array]:
-        return partial(
-            self.torch.empty, shape, dtype=getattr(self.torch, dtype), device=like.device
-        )
+        torch, kind = self.torch, getattr(self.torch, dtype)
+        size = math.prod(shape) * kind.itemsize
+        if size in RECYCLED_BYTES and like.is_cpu:
+            # Detached, it is no view as far as autograd is concerned.
+            return lambda: torch.from_numpy(recycled(size)).view(kind).view(tuple(shape)).detach()
+        lengths = shape or [()]  # separate lengths parse faster than a tuple
+        return partial(torch.empty, *lengths, dtype=kind, device=like.device)
 
     def view_as(self, array: Array, dtype: str) -> Array:
         return array.detach().view(getattr(self.torch, dtype))
@@ -151,6 +166,7 @@ class TorchHolder(NumpyHolder):
 
 Holder: TypeAlias = NumpyHolder
 NUMPY = NumpyHolder()
+SIGNATURES = {np.ndarray: NUMPY.signature}
 
 
 def is_tensor(value: object) -> bool:
@@ -160,7 +176,9 @@ def is_tensor(value: object) -> bool:
 
 @cache
 def torch_holder() -> TorchHolder:
-    return TorchHolder()
+    holder = TorchHolder()
+    SIGNATURES.update(dict.fromkeys((holder.type, holder.torch.nn.Parameter), holder.signature))
+    return holder
 
 
 def holder_of(array: object) -> Holder:

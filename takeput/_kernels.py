@@ -108,7 +108,7 @@ def _known_or(number: int | None, name: str) -> Any:
 
 def _target_for(device: str) -> Any:
     if device == "cpu":
-        return "llvm"
+        return {"kind": "llvm", "opt-level": 2}  # as fast as level 3 here, and ready sooner
     kind, _, number = device.partition(":")
     if kind != "cuda":
         raise ValueError(f"takeput runs on cpu and cuda, not on {device}")

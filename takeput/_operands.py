@@ -12,6 +12,8 @@ DATA, INDEX, POINTS, VALUE = "data", "index", "points", "value"
 
 
 def as_data(name: str, value: Any) -> Array:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     if is_tensor(value):
         if str(value.layout) != "torch.strided" or value.is_nested:
             raise TypeError(f"{name}: a tensor must be dense, not {value.layout}")

@@ -1,14 +1,16 @@
 """The operators on arrays. Their meaning and their errors are `topi`'s."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
+
+from numpy import ndarray
 
 import topi
 from topi._plan import Plan, rule_of
 
-from ._dispatch import as_arrays, plan_of, run
-from ._holders import Array, holder_of
+from ._dispatch import MAX_LAUNCHES, Direct, as_arrays, launch_for, plan_of, run
+from ._holders import SIGNATURES, Array, holder_of
 from ._kernels import Operation
 from ._operands import DATA, INDEX, POINTS, VALUE
 
@@ -39,6 +41,8 @@ def _reader(name: str, attributes: str) -> Callable[..., Array]:
     return read
 
 
+_TAKE = _operation("take", "a indices", "mode axis batch_dims")
+_repeated_takes: dict[Hashable, Any] = {}
 _take = _reader("take", "axis batch_dims")
 _take_along_axis = _reader("take_along_axis", "axis")
 _gather_elements = _reader("gather_elements", "axis")
@@ -56,7 +60,28 @@ def take(
     out: Array | None = None,
 ) -> Array:
     """Slices of `a` along `axis`, or elements of the flattened `a`, as `np.take`."""
-    return _take(a, indices, fill_value, out, mode, axis, batch_dims)
+    # Small lookups are the commonest calls of all, so a repeated one skips every layer below.
+    key: Hashable = None
+    if out is None and type(a) is type(indices):
+        try:
+            if type(a) is ndarray:
+                key = a.shape, a.strides, a.dtype, indices.shape, indices.strides, indices.dtype, axis, mode, batch_dims
+            elif type(a) in SIGNATURES and not (a.requires_grad or a.is_neg()):
+                key = a.shape, a.stride(), a.dtype, indices.shape, indices.stride(), indices.dtype, axis, mode, batch_dims, a.is_cpu, indices.is_cpu
+            kernel, allocate = _repeated_takes[key]
+            result = allocate()
+            kernel(a, indices, result)
+            return result
+        except (KeyError, TypeError, RuntimeError, BufferError):
+            pass  # a new call, or an array that is read-only this time
+    result = _take(a, indices, fill_value, out, mode, axis, batch_dims)
+    if key is not None and mode != "fill" and holder_of(a).device(a) == "cpu":
+        launch = launch_for(_TAKE, (a, indices), (mode, axis, batch_dims), None, False)
+        if isinstance(launch, Direct):
+            if len(_repeated_takes) >= MAX_LAUNCHES:
+                _repeated_takes.clear()
+            _repeated_takes[key] = tuple(launch)
+    return result
 
 
 def take_along_axis(

@@ -10,7 +10,7 @@ from tvm import tirx
 Expr: TypeAlias = Any  # tvm.ir.Expr, whose operators TVM adds at run time
 Dim: TypeAlias = Any  # a Python int, or an Expr where the length is symbolic
 
-TRUE = tirx.const(True, "bool")
+TRUE, FALSE = tirx.const(True, "bool"), tirx.const(False, "bool")
 IF_THEN_ELSE = tirx.if_then_else(tirx.Var("condition", "bool"), 0, 1).op.name
 
 
@@ -47,7 +47,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
 
 
 def any_of(conditions: Iterable[Expr]) -> Expr:
-    return tirx.any(tirx.const(False, "bool"), *conditions)
+    return tirx.any(FALSE, *conditions)
 
 
 def is_constant(expr: Expr, value: int) -> bool:

@@ -12,7 +12,7 @@ from topi._expr import Expr, i64, substitute
 from .._checks import Check, positions
 from .._memory import count, total_bytes
 from .._stages import Scatter, Stage, loads, size
-from ._loops import Share, runs, share_out
+from ._loops import Share, holds_along, runs, share_out
 from ._machine import PRIVATE_CACHE_BYTES, Kernel
 
 _INDEX_WORK = 8
@@ -26,15 +26,10 @@ def survey(kernel: Kernel, check: Check) -> None:
         return
 
     def body(share: Share) -> None:
-        invalid = code.cell("invalid", i64(0))
-        with (
-            runs(code, check.axes, share) as (at, first, last),
-            code.between("index", first, last) as step,
-        ):
-            valid = substitute(check.valid, at | {check.axes[-1].var: step})
-            code.store(invalid, 0, invalid[0] | i64(tirx.Not(valid)))
-        with code.when(invalid[0] != 0):
-            code.store(kernel.flag, 0, i64(1))
+        with runs(code, check.axes, share) as (at, first, last):
+            holds = holds_along(code, substitute(check.valid, at), check.axes[-1], first, last)
+            with code.when(tirx.Not(holds)):
+                code.store(kernel.flag, 0, i64(1))
 
     with code.when(size(check.axes) > 0):
         share_out(code, size(check.axes) * _INDEX_WORK, body)

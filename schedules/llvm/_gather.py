@@ -1,12 +1,16 @@
 """CPU rules for stages that write each element once: gathers and elementwise work."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tvm import tirx
 
-from topi._code import Code
+from topi._code import Buffer, Code
 from topi._expr import (
+    FALSE,
+    TRUE,
     Expr,
     all_of,
-    distinct,
     dtype_of,
     i64,
     is_constant,
@@ -14,18 +18,20 @@ from topi._expr import (
     substitute,
     uses,
 )
-from topi._modes import POSITION, Position
+from topi._modes import POSITION
 
-from .._checks import bind_positions, positions
+from .._checks import all_inside, bind_positions, positions, unchecked
 from .._memory import address, count, item_bytes, offset_of, stride, total_bytes
-from .._stages import Axes, Map, Values, every, loads, size, split_rows
+from .._stages import Axes, Axis, Map, Values, every, size, split_rows
 from ._loops import (
     ELEMENT_WORK,
     MISS_WORK,
     WHOLE,
     Share,
     element_work,
+    holds_along,
     lane_count,
+    quick_blocks,
     runs,
     share_out,
     vectors,
@@ -40,10 +46,11 @@ from ._machine import (
     shift_down,
     stream,
 )
-from ._rows import beyond_cache, indexed_loads, prefetch_rows
+from ._rows import beyond_cache, indexed_loads, prefetch_rows, prefetch_streams
 
 _BLOCK = 8  # elements whose indices are tested together; one cache line of int64
-_INDICES_AHEAD = 128  # the hardware follows a stream poorly between random accesses
+_GROUP = 4  # lines that share one load of their indices; more would crowd L1 with their rows
+_CAREFUL_STRETCH = 64  # elements done singly after a block that was out of range
 
 
 def schedule(kernel: Kernel, stage: Map) -> str:
@@ -92,7 +99,10 @@ def _rows(kernel: Kernel, stage: Map, outer: Axes, tail: Axes) -> None:
 
         def streamed() -> None:
             with code.loop("unit", shift_down(column.extent, unit)) as step:
-                _stream(code, target, value, column.var, step * unit, unit)
+                staged = code.array("staged", unit, dtype_of(target))
+                with code.lanes(unit) as lane:
+                    code.store(staged, lane, substitute(value, {column.var: step * unit + lane}))
+                _stream(code, substitute(target, {column.var: step * unit}), staged)
 
         code.branch(may_stream and streams, streamed, cached)
 
@@ -117,91 +127,92 @@ def _rows(kernel: Kernel, stage: Map, outer: Axes, tail: Axes) -> None:
 def _elements(kernel: Kernel, stage: Map) -> None:
     """Blocks whose indices are all in range skip the mode's arithmetic, so every mode is fast."""
     code, (*lead, run) = kernel.code, stage.axes
-    indices = positions(stage.value)
-    inside = all_of(index.inside() for index in indices)
-    direct = rewrite_calls(stage.value, POSITION, lambda call: Position.of(call).unchecked())
+    inside, direct = all_inside(stage.value), unchecked(stage.value)
     block = max(_BLOCK, STREAM_UNIT_BYTES // item_bytes(stage.target))
-    streams = _streams(kernel, stage)
-    reused = bool(lead) and not any(uses(inside, axis.var) for axis in lead)
-    known_inside = _all_inside(code, inside, run.var, run.extent) if reused else None
+    axes, streams, tested_once = stage.axes, _streams(kernel, stage), TRUE
+    # Lines that share their indices test them once, and go in groups that load them once.
+    indices = [index.raw for index in positions(stage.value)]
+    shared = bool(lead) and not any(uses(indices, axis.var) for axis in lead)
+    if shared:
+        tested_once, inside = (
+            code.let("inside", holds_along(code, inside, run, 0, run.extent)),
+            TRUE,
+        )
+        groups = Axis(lead[-1].var, shift_down(lead[-1].extent + (_GROUP - 1), _GROUP))
+        axes, streams = (*lead[:-1], groups, run), FALSE
+
+    @contextmanager
+    def lines(at: Values) -> Iterator[Values]:
+        if not shared:
+            yield at
+            return
+        top = at[lead[-1].var] * _GROUP
+        with code.loop("line", tirx.min(lead[-1].extent - top, _GROUP)) as step:
+            yield at | {lead[-1].var: top + step}
 
     def careful(at: Values, first: Expr, last: Expr) -> None:
-        with code.between("element", first, last) as step:
-            here = substitute([stage.target, stage.value], at | {run.var: step})
+        with lines(at) as line, code.between("element", first, last) as step:
+            here = substitute([stage.target, stage.value], line | {run.var: step})
             _store(code, *bind_positions(code, here, kernel.flag), {})
 
-    def quick(at: Values, start: Expr, may_stream: bool) -> None:
-        target, value = substitute([stage.target, direct], at)
+    def quick(at: Values, cursor: Buffer, last: Expr, parallel: bool, streamed: bool) -> None:
+        with (
+            quick_blocks(code, substitute(inside, at), run.var, cursor, last, block) as start,
+            lines(at) as line,
+        ):
+            target, value = substitute([stage.target, direct], line)
+            if parallel:
+                _prefetch_streams(kernel, stage, line | {run.var: start}, _GROUP if shared else 1)
+            staged = code.array("staged", block, dtype_of(target))
+            for lane in range(block):
+                code.store(staged, lane, substitute(value, {run.var: start + lane}))
+            if streamed:
+                _stream(code, substitute(target, {run.var: start}), staged)
+                return
+            with code.lanes(block) as lane:
+                _store(code, target, staged[lane], {run.var: start + lane})
 
-        def cached() -> None:
-            with code.unrolled("lane", block) as lane:
-                _store(code, target, value, {run.var: start + lane})
-
-        code.branch(
-            may_stream and streams,
-            lambda: _stream(code, target, value, run.var, start, block),
-            cached,
-        )
+    def sweep(at: Values, first: Expr, last: Expr, parallel: bool) -> None:
+        head = i64(0)
+        if parallel and not is_constant(streams, 0):  # streaming stores must be aligned
+            origin = address(substitute(stage.target, at | {run.var: first}))
+            head = -shift_down(origin, item_bytes(stage.target)) & (block - 1)
+        cursor, stop = code.cell("cursor", first), code.cell("stop", first + head)
+        with code.repeat_while(cursor[0] < last):
+            begin, end = code.let("begin", cursor[0]), code.let("end", tirx.min(stop[0], last))
+            careful(at, begin, end)
+            code.store(cursor, 0, end)
+            with code.when(tested_once):
+                code.branch(
+                    parallel and streams,
+                    lambda: quick(at, cursor, last, parallel, True),
+                    lambda: quick(at, cursor, last, parallel, False),
+                )
+            code.store(stop, 0, cursor[0] + _CAREFUL_STRETCH)
 
     def body(share: Share) -> None:
-        with runs(code, stage.axes, share) as (at, first, last):
-            skew = i64(0)
-            if share is not WHOLE and not is_constant(streams, 0):
-                # Blocks start at aligned addresses, as streaming stores need.
-                origin = address(substitute(stage.target, at | {run.var: first}))
-                skew = code.let("skew", shift_down(origin, item_bytes(stage.target)) & (block - 1))
-            with code.loop("block", shift_down(last - first + skew + (block - 1), block)) as step:
-                start = code.let("start", first - skew + step * block)
-                if share is not WHOLE:
-                    _prefetch_streams(kernel, stage, at, start)
-                lanes = [substitute(inside, at | {run.var: start + lane}) for lane in range(block)]
-                tested = _in_turn(lanes)
-                if known_inside is not None:
-                    tested = tirx.if_then_else(known_inside, True, tested)
-                whole = tirx.all(first <= start, start + block <= last)
-                code.branch(
-                    tirx.if_then_else(whole, tested, False),
-                    lambda: quick(at, start, share is not WHOLE),
-                    lambda: careful(at, tirx.max(start, first), tirx.min(start + block, last)),
-                )
+        with runs(code, axes, share) as (at, first, last):
+            sweep(at, first, last, share is not WHOLE)
         _finish(kernel, stage, share)
 
     each = element_work(stage.value, stage.target) + _access_work(indexed_loads([stage.value]))
     share_out(code, size(stage.axes) * each, body)
 
 
-def _in_turn(conditions: list[Expr]) -> Expr:
-    """Their conjunction as a chain of well-predicted branches, which costs less than the bits."""
-    result = conditions[-1]
-    for condition in reversed(conditions[:-1]):
-        result = tirx.if_then_else(condition, result, False)
-    return result
-
-
-def _all_inside(code: Code, inside: Expr, var: Expr, extent: Expr) -> Expr:
-    outside = code.cell("outside", i64(0))
-    with code.loop("index", extent) as step:
-        code.store(outside, 0, outside[0] | i64(tirx.Not(substitute(inside, {var: step}))))
-    return code.let("all_inside", outside[0].equal(0))
-
-
-def _prefetch_streams(kernel: Kernel, stage: Map, at: Values, start: Expr) -> None:
+def _prefetch_streams(kernel: Kernel, stage: Map, at: Values, lines: int) -> None:
     """Request the indices ahead; and where each line reads a row of its own, the next such row."""
     code, (*lead, run) = kernel.code, stage.axes
-    here = at | {run.var: tirx.max(start, 0)}
-    for load in distinct(loads([index.raw for index in positions(stage.value)])):
-        if kernel.memory.is_compact(load.source) and uses(load, run.var):
-            ahead = substitute(offset_of(load), here) + _INDICES_AHEAD
-            prefetch(code, load.source[tirx.min(ahead, count(load.source) - 1)])
+    raws = [index.raw for index in positions(stage.value)]
+    others = {var: value for var, value in at.items() if not var.same_as(run.var)}
+    prefetch_streams(kernel, substitute(raws, others), run.var, at[run.var])
     for load in indexed_loads([stage.value]):
-        index, *others = positions(load)
-        if not lead or others or not uses(offset_of(load), lead[-1].var):
-            continue
+        index, *more = positions(load)
         sweep = rewrite_calls(load, POSITION, lambda call: run.var)
-        if is_constant(stride(sweep, run.var), 1):
-            following = tirx.min(at[lead[-1].var] + 1, lead[-1].extent - 1)
-            with code.when(tirx.all(start < index.length, index.length <= run.extent * 2)):
-                prefetch(code, substitute(sweep, here | {lead[-1].var: following}))
+        own_row = lead and uses(sweep, lead[-1].var) and is_constant(stride(sweep, run.var), 1)
+        if own_row and not more and index.mode != "fill":  # whose axis may be empty
+            following = tirx.min(at[lead[-1].var] + lines, lead[-1].extent - 1)
+            place = tirx.min(at[run.var], index.length - 1)
+            prefetch(code, substitute(sweep, at | {lead[-1].var: following, run.var: place}))
 
 
 def _access_work(tables: list[Expr]) -> Expr:
@@ -224,12 +235,9 @@ def _finish(kernel: Kernel, stage: Map, share: Share) -> None:
         finish_streaming(kernel.code)
 
 
-def _stream(code: Code, target: Expr, value: Expr, var: Expr, start: Expr, length: int) -> None:
-    staged = code.array("staged", length, dtype_of(target))
-    with code.lanes(length) as lane:
-        code.store(staged, lane, substitute(value, {var: start + lane}))
-    for piece in range(0, length, STREAM_UNIT_BYTES // item_bytes(target)):
-        stream(code, substitute(target, {var: start + piece}), staged[piece])
+def _stream(code: Code, first: Expr, staged: Buffer) -> None:
+    for piece in range(0, int(count(staged)), STREAM_UNIT_BYTES // item_bytes(staged)):
+        stream(code, first.source[offset_of(first) + piece], staged[piece])
 
 
 def _store(code: Code, target: Expr, value: Expr, at: Values) -> None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from topi._code import Code
-from topi._expr import Expr, collect, i64, unravel_index, uses
+from topi._code import Buffer, Code
+from topi._expr import TRUE, Dim, Expr, collect, i64, is_constant, substitute, unravel_index, uses
 
 from .._memory import item_bytes
-from .._stages import Axes, Values, loads, size
+from .._stages import Axes, Axis, Values, loads, size
 from ._machine import Machine, shift_down
 
 SHARES = 1024  # work is dealt to threads in this many parts, enough for any core count
@@ -101,6 +101,29 @@ def runs(code: Code, axes: Axes, share: Share) -> Iterator[tuple[Values, Expr, E
         else:
             first = code.let("first", tirx.max(begin - line * length, 0))
             yield values, first, code.let("last", tirx.min(end - line * length, length))
+
+
+@contextmanager
+def quick_blocks(
+    code: Code, condition: Expr, var: Expr, cursor: Buffer, last: Expr, block: int
+) -> Iterator[Expr]:
+    """Advance `cursor` by whole blocks for as long as `condition` holds at all of their points."""
+    # A chain of well-predicted branches costs less than combining the bits.
+    ready = TRUE
+    for lane in reversed(range(0 if is_constant(condition, 1) else block)):
+        ready = tirx.if_then_else(substitute(condition, {var: cursor[0] + lane}), ready, False)
+    with code.repeat_while(tirx.if_then_else(cursor[0] + block <= last, ready, False)):
+        start = code.let("start", cursor[0])
+        yield start
+        code.store(cursor, 0, start + block)
+
+
+def holds_along(code: Code, condition: Expr, axis: Axis, first: Dim, last: Expr) -> Expr:
+    """Whether `condition` holds over a range of `axis`, by a loop with no branch."""
+    broken = code.cell("broken", i64(0))
+    with code.between("index", first, last) as step:
+        code.store(broken, 0, broken[0] | i64(tirx.Not(substitute(condition, {axis.var: step}))))
+    return broken[0].equal(0)
 
 
 def lane_count(machine: Machine, root: list[Expr], var: Expr) -> int:

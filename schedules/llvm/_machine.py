@@ -30,9 +30,12 @@ class Machine:
 
     @staticmethod
     def of(target: Target) -> "Machine":
-        vector_bytes = max(codegen.llvm_get_vector_width(target) // 8, 16)
         x86 = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple())).startswith("x86")
-        return Machine(vector_bytes, 16 if x86 and vector_bytes < 64 else 32, x86)
+        if not x86:
+            return Machine(16, 32, False)  # NEON, and a safe guess elsewhere
+        if codegen.target_has_features("avx512f", target):
+            return Machine(64, 32, True)
+        return Machine(32 if codegen.target_has_features("avx", target) else 16, 16, True)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from topi._expr import (
+    FALSE,
+    TRUE,
     Expr,
     all_of,
     any_of,
@@ -16,15 +18,13 @@ from topi._expr import (
     dtype_of,
     i64,
     is_constant,
-    rewrite_calls,
     substitute,
     unsigned,
     uses,
 )
-from topi._modes import POSITION, Position
 from topi._scatter import combine, has_product
 
-from .._checks import bind_positions, positions
+from .._checks import all_inside, bind_positions, unchecked
 from .._memory import item_bytes, offset_of, stride
 from .._program import Step, scatter_rows
 from .._stages import Axes, Axis, Scatter, Values, every, loads, size
@@ -40,15 +40,16 @@ from ._loops import (
     vectors,
 )
 from ._machine import Kernel, rows_ahead, shift_down
-from ._rows import beyond_cache, indexed_loads, prefetch_rows
+from ._rows import beyond_cache, indexed_loads, prefetch_rows, prefetch_streams
 
-_QUEUE = 2048  # indices sifted at a time: enough to hide the restart of prefetching, within L1
+_BATCH = 128  # indices sifted at a time: few enough to fit within the misses under way
+_RING = 256  # room for a batch and for the updates that trail it
 _ELEMENTS_AHEAD = 32
 _GRANULE_BYTES = 1024  # destinations are dealt in pieces this large, so threads share few lines
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # a multiplier that spreads neighbouring pieces evenly
 _OWNED_ROW_BYTES = 32  # in cache, a narrower row costs less to update than to sift
 _MIN_PRIVATE_EXTENT = 16  # fewer independent slices than this would balance poorly
-_UNROLL = 4
+_UNROLL = 8
 
 
 def schedule(kernel: Kernel, step: Step) -> str:
@@ -107,22 +108,24 @@ class _Nest:
     def _quick_elements(self, run: Axis, at: Values) -> Expr:
         """Unrolled, for as long as the indices need nothing of their mode. Returns how far."""
         code, stage = self.kernel.code, self.stage
-        indices = positions(stage.parts())
-        if not indices:
-            return i64(0)
-        done = code.cell("done", i64(0))
-        parts = [stage.target, stage.value, stage.guard]
-        direct = rewrite_calls(parts, POSITION, lambda call: Position.of(call).unchecked())
-        inside = all_of(index.inside() for index in indices)
-        ready = tirx.const(True, "bool")
-        for lane in reversed(range(_UNROLL)):
-            here = substitute(inside, at | {run.var: done[0] + lane})
-            ready = tirx.if_then_else(here, ready, False)
-        with code.repeat_while(tirx.if_then_else(done[0] + _UNROLL <= run.extent, ready, False)):
+        parts = substitute([stage.target, stage.value, stage.guard], at)
+        done, going = code.cell("done", i64(0)), code.cell("going", TRUE)
+
+        def from_lane(start: Expr, lane: int) -> None:
+            here = substitute(parts, {run.var: start + lane})
+
+            def go_on() -> None:
+                self._apply(*unchecked(here))
+                code.store(done, 0, start + (lane + 1))
+                if lane + 1 < _UNROLL:
+                    from_lane(start, lane + 1)
+
+            code.branch(all_inside(here), go_on, lambda: code.store(going, 0, FALSE))
+
+        with code.repeat_while(tirx.all(going[0], done[0] + _UNROLL <= run.extent)):
             start = code.let("start", done[0])
-            for lane in range(_UNROLL):
-                self._apply(*substitute(direct, at | {run.var: start + lane}))
-            code.store(done, 0, start + _UNROLL)
+            prefetch_streams(self.kernel, parts, run.var, start)
+            from_lane(start, 0)
         return code.let("done", done[0])
 
     def owned(self, share: Share) -> None:
@@ -130,24 +133,23 @@ class _Nest:
         code, run = self.kernel.code, self.outer[-1]
         ahead = code.let("ahead", rows_ahead(self.row_bytes) if self.tail else i64(_ELEMENTS_AHEAD))
         accesses = distinct(self.tables + self._skipped_rows())
-        with (
-            runs(code, self.outer, WHOLE) as (at, _, length),
-            code.loop("batch", shift_down(length + (_QUEUE - 1), _QUEUE)) as batch,
-        ):
-            queue, queued = code.array("queue", _QUEUE, "int64"), code.cell("queued", i64(0))
-            with code.between(
-                "sift", batch * _QUEUE, tirx.min((batch + 1) * _QUEUE, length)
-            ) as step:
-                code.store(queue, queued[0], step)
-                code.store(queued, 0, queued[0] + i64(self._is_mine(share, at | {run.var: step})))
-            total = code.let("total", queued[0])
-            with code.loop("turn", total + ahead) as turn:
-                with code.when(turn < total):
-                    prefetch_rows(
-                        code, accesses, self.tail, at | {run.var: code.let("next", queue[turn])}
-                    )
-                with code.when(turn >= ahead):
-                    self.update(at | {run.var: code.let("due", queue[turn - ahead])})
+        with runs(code, self.outer, WHOLE) as (at, _, length):
+            queue, queued = code.array("queue", _RING, "int64"), code.cell("queued", i64(0))
+            with code.loop("batch", shift_down(length + (_BATCH - 1), _BATCH)) as batch:
+                seen, end = code.let("seen", queued[0]), tirx.min((batch + 1) * _BATCH, length)
+                with code.between("sift", batch * _BATCH, end) as step:
+                    mine = self._is_mine(share, at | {run.var: step})
+                    code.store(queue, queued[0] & (_RING - 1), step)
+                    code.store(queued, 0, queued[0] + i64(mine))
+                # Updates trail their prefetches, across batches, until the last batch drains them.
+                total = code.let("total", queued[0])
+                with code.between("turn", seen, total + ahead * i64(end.equal(length))) as turn:
+                    with code.when(turn < total):
+                        coming = code.let("coming", queue[turn & (_RING - 1)])
+                        prefetch_rows(code, accesses, self.tail, at | {run.var: coming})
+                    with code.when(turn >= ahead):
+                        due = code.let("due", queue[(turn - ahead) & (_RING - 1)])
+                        self.update(at | {run.var: due})
 
     def _skipped_rows(self) -> list[Expr]:
         """Rows of updates: a thread skips through them, which the hardware does not foresee."""
