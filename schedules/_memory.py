@@ -28,8 +28,8 @@ from topi._modes import POSITION
 from ._fuse import SameLength
 from ._stages import Axes, Axis, Loops, S, Stage, keep_axes, loads
 
-# What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, and a store
-# cannot be marked as streaming.
+# What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, a store
+# cannot be marked as streaming, and there are no atomics on a CPU.
 _HOST_HELPERS = """
 define i64 @takeput_address(ptr %pointer) {
   %address = ptrtoint ptr %pointer to i64
@@ -39,6 +39,10 @@ define i32 @takeput_stream(ptr %to, ptr %from) {
   %piece = load <4 x i32>, ptr %from, align 1
   store <4 x i32> %piece, ptr %to, align 16, !nontemporal !0
   ret i32 0
+}
+define i64 @takeput_claim(ptr %counter, i64 %amount) {
+  %before = atomicrmw add ptr %counter, i64 %amount monotonic
+  ret i64 %before
 }
 !0 = !{i32 1}
 """

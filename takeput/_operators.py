@@ -65,9 +65,31 @@ def take(
     if out is None and type(a) is type(indices):
         try:
             if type(a) is ndarray:
-                key = a.shape, a.strides, a.dtype, indices.shape, indices.strides, indices.dtype, axis, mode, batch_dims
+                key = (
+                    a.shape,
+                    a.strides,
+                    a.dtype,
+                    indices.shape,
+                    indices.strides,
+                    indices.dtype,
+                    axis,
+                    mode,
+                    batch_dims,
+                )
             elif type(a) in SIGNATURES and not (a.requires_grad or a.is_neg()):
-                key = a.shape, a.stride(), a.dtype, indices.shape, indices.stride(), indices.dtype, axis, mode, batch_dims, a.is_cpu, indices.is_cpu
+                key = (
+                    a.shape,
+                    a.stride(),
+                    a.dtype,
+                    indices.shape,
+                    indices.stride(),
+                    indices.dtype,
+                    axis,
+                    mode,
+                    batch_dims,
+                    a.is_cpu,
+                    indices.is_cpu,
+                )
             kernel, allocate = _repeated_takes[key]
             result = allocate()
             kernel(a, indices, result)

@@ -18,6 +18,7 @@ SHARES = 1024  # work is dealt to threads in this many parts, enough for any cor
 # Work is counted in bytes streamed from cache. Below this, about 15 microseconds, a second thread
 # does not win back its launch.
 PARALLEL_WORK = 256 << 10
+_PIECES = 8  # of a thread's fair share
 ELEMENT_WORK = 12  # one indexed access
 MISS_WORK = 64  # one indexed access to a table beyond the private cache
 CALL_WORK = 64  # one call of exp, erf or the like
@@ -57,10 +58,36 @@ def share_out(code: Code, work: Expr, body: Callable[[Share], None]) -> None:
     """Run `body` on all threads, or on this one alone where `work` is small."""
 
     def parallel() -> None:
-        with threads(code) as share:
-            body(share)
+        claimed = code.cell("claimed", i64(0))
+        with threads(code) as fair:
+            # Threads claim the work in pieces, so one that starts late or runs slowly does less.
+            piece = code.let("piece", shift_down(fair.last - fair.first + (_PIECES - 1), _PIECES))
+            claim = tirx.call_extern("int64", "takeput_claim", tirx.address_of(claimed[0]), piece)
+            first = code.cell("first", claim)
+            with code.repeat_while(first[0] < SHARES):
+                start = code.let("start", first[0])
+                body(Share(start, code.let("stop", tirx.min(start + piece, SHARES))))
+                code.store(first, 0, claim)
 
-    code.branch(work >= PARALLEL_WORK, parallel, lambda: body(WHOLE))
+    threads_if(code, work >= PARALLEL_WORK, parallel, lambda: body(WHOLE))
+
+
+def threads_if(
+    code: Code, condition: Expr, parallel: Callable[[], None], serial: Callable[[], None]
+) -> None:
+    """Each side becomes a function of its own.
+
+    TVM weights every loop and every then-branch as a million to one. Beside such neighbours, LLVM
+    would take the serial loops for cold code and spill their registers.
+    """
+
+    def outlined() -> None:
+        with code.attribute("compute_scope", tvm.ir.StringImm("serial")):
+            serial()
+        # Any statement will do: TVM leaves its debug location inside the function that just ended.
+        code.evaluate(tirx.call_llvm_intrin("void", "llvm.donothing"))
+
+    code.branch(condition, parallel, outlined)
 
 
 def element_work(value: Expr, target: Expr) -> int:

@@ -48,19 +48,19 @@ class Kernel:
     flag: Buffer  # set by any thread that meets an invalid index
 
 
-def prefetch(code: Code, load: Expr, write: bool = False) -> None:
+def prefetch(code: Code, load: Expr) -> None:
     address = tirx.address_of(load)
-    code.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch.p0", address, int(write), 3, 1))
+    code.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch.p0", address, 0, 3, 1))
 
 
-def prefetch_row(code: Code, first: Expr, length: Expr, write: bool = False) -> None:
+def prefetch_row(code: Code, first: Expr, length: Expr) -> None:
     """Request the `length` (at least 1) elements from the load `first` on, a line at a time."""
     per_line = LINE_BYTES // item_bytes(first)
     length = tirx.min(length, PREFETCH_BYTES // item_bytes(first))
     start = code.let("row", offset_of(first))
     with code.loop("line", shift_down(length + (per_line - 1), per_line)) as line:
-        prefetch(code, first.source[start + line * per_line], write)
-    prefetch(code, first.source[start + length - 1], write)  # the row may straddle one more line
+        prefetch(code, first.source[start + line * per_line])
+    prefetch(code, first.source[start + length - 1])  # the row may straddle one more line
 
 
 def rows_ahead(row_bytes: Expr) -> Expr:

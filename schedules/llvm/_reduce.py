@@ -15,6 +15,7 @@ from topi._expr import (
     rewrite_calls,
     substitute,
     uses,
+    variable,
 )
 from topi._modes import POSITION, Position
 
@@ -28,7 +29,7 @@ from ._loops import (
     points,
     share_out,
 )
-from ._machine import Kernel, rows_ahead, shift_down
+from ._machine import PREFETCH_ROWS, Kernel, shift_down
 from ._rows import indexed_loads, prefetch_rows
 
 _PARTIAL_VECTORS = 4  # independent sums that hide the latency of an addition
@@ -66,7 +67,6 @@ def _across_columns(kernel: Kernel, stage: Reduce) -> None:
     code, (*lead, column) = kernel.code, stage.axes
     lanes, width = kernel.machine.vector_bytes // item_bytes(stage.total), column.extent
     most = kernel.machine.registers // 2
-    ahead = code.let("ahead", rows_ahead(width * item_bytes(stage.target)))
 
     def tile(at: Values, start: Expr, vectors: int, lanes: int) -> None:
         totals = code.array("totals", vectors * lanes, dtype_of(stage.total))
@@ -84,8 +84,9 @@ def _across_columns(kernel: Kernel, stage: Reduce) -> None:
         each_lane(totals, None, stage.initial)
         with every(code, stage.over, at) as step:
             if stage.over:
-                with code.when(start.equal(0)):
-                    _prefetch_members(kernel, stage, column, at | step, ahead)
+                tile_axis = Axis(variable("column"), i64(vectors * lanes))
+                here = at | step | {column.var: start + tile_axis.var}
+                _prefetch_members(kernel, stage, tile_axis, here)
             each_lane(
                 totals, None, bind_positions(code, substitute(stage.value, at | step), kernel.flag)
             )
@@ -120,7 +121,7 @@ def _across_columns(kernel: Kernel, stage: Reduce) -> None:
     share_out(code, _work(stage), body)
 
 
-def _prefetch_members(kernel: Kernel, stage: Reduce, column: Axis, at: Values, ahead: Expr) -> None:
+def _prefetch_members(kernel: Kernel, stage: Reduce, column: Axis, at: Values) -> None:
     """Look ahead in the index array itself, so as to run on into the next bag."""
     member = stage.over[-1].var
 
@@ -128,8 +129,8 @@ def _prefetch_members(kernel: Kernel, stage: Reduce, column: Axis, at: Values, a
         if not uses(load, member):
             return load
         if not kernel.memory.is_compact(load.source):
-            return substitute(load, {member: tirx.min(member + ahead, stage.over[-1].extent - 1)})
-        offset = substitute(offset_of(load), {member: member + ahead})
+            return substitute(load, {member: tirx.min(member + PREFETCH_ROWS, stage.over[-1].extent - 1)})
+        offset = substitute(offset_of(load), {member: member + PREFETCH_ROWS})
         return load.source[tirx.max(tirx.min(offset, count(load.source) - 1), 0)]
 
     def later_position(call: Expr) -> Expr:
@@ -137,7 +138,7 @@ def _prefetch_members(kernel: Kernel, stage: Reduce, column: Axis, at: Values, a
         return replace(index, raw=rewrite(index.raw, tvm.ir.TensorLoad, later)).marker()
 
     tables = [rewrite_calls(x, POSITION, later_position) for x in indexed_loads([stage.value])]
-    prefetch_rows(kernel.code, tables, (column,), at)
+    prefetch_rows(kernel.code, list(substitute(tables, at)), (column,), {})
 
 
 def _along_rows(kernel: Kernel, stage: Reduce) -> None:

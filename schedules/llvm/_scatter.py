@@ -37,6 +37,7 @@ from ._loops import (
     lane_count,
     runs,
     threads,
+    threads_if,
     vectors,
 )
 from ._machine import Kernel, rows_ahead, shift_down
@@ -68,7 +69,7 @@ def schedule(kernel: Kernel, step: Step) -> str:
             code.branch(by_slices, lambda: nest.slices(share), lambda: nest.owned(share))
 
     worthwhile = all_of([work >= PARALLEL_WORK, any_of([by_slices, by_owner])])
-    code.branch(worthwhile, parallel, lambda: nest.in_order(nest.outer, {}))
+    threads_if(code, worthwhile, parallel, lambda: nest.in_order(nest.outer, {}))
     return "scatter rows" if nest.tail else "scatter elements"
 
 
