@@ -46,10 +46,10 @@ def pytorch(kind: str, *arrays: np.ndarray) -> list[Call]:
     return calls.pytorch(kind, *map(torch.from_numpy, arrays))
 
 
-def onnx_session(model: Any) -> onnxruntime.InferenceSession:
+def onnx_options() -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 4
-    return onnxruntime.InferenceSession(model, options)
+    return options
 
 
 def onnx_runtime(kind: str, a: np.ndarray, i: np.ndarray, v: Any = None) -> list[Call]:
@@ -81,7 +81,7 @@ def onnx_runtime(kind: str, a: np.ndarray, i: np.ndarray, v: Any = None) -> list
     inputs = [value(name, array, array.shape) for name, array in feeds.items()]
     graph = helper.make_graph(nodes, kind, inputs, [value("y", a, None)])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-    session = onnx_session(model.SerializeToString())
+    session = onnxruntime.InferenceSession(model.SerializeToString(), onnx_options())
     if v is None:
         return [lambda: session.run(None, feeds)[0]]
     binding = session.io_binding()

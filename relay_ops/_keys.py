@@ -8,13 +8,12 @@ from tvm import relax
 
 import topi
 from topi import _masks
-from topi._expr import variable
 from topi._key import Listed, is_mask, parts_of
 from topi._plan import Plan, rule_of
 from topi._rule import Spec
 
 from ._attrs import KeyAttrs
-from ._registry import PREFIX, UNFUSED, Node, Operator, as_node, unknown_length
+from ._registry import Node, Operator, as_node, emit_helper, lengths_from, unknown_length
 
 _WORDS = {"None": None, "...": ...}
 
@@ -81,20 +80,9 @@ def _list_masks(builder: relax.BlockBuilder | None, arguments: list[Any], attrs:
 
 
 def _true_positions(builder: relax.BlockBuilder, mask: Node) -> Node:
-    def emit(define: Any, *arguments: Any) -> Node:
-        name = f"{PREFIX}_{define.__name__}"
-        return builder.emit_te(define, *arguments, primfunc_name_hint=name, primfunc_attrs=UNFUSED)
-
-    starts = emit(_masks.mask_starts, mask)
-    (total,) = lengths_from(builder, emit(_masks.mask_total, starts))
-    return emit(_masks.mask_positions, mask, starts, total)
-
-
-def lengths_from(builder: relax.BlockBuilder, vector: Node) -> list[Any]:
-    """Symbolic lengths that take the values of an int64 vector at run time."""
-    lengths = [variable("count") for _ in range(int(vector.ty.shape[0]))]
-    builder.match_cast(builder.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(lengths))
-    return lengths
+    starts = emit_helper(builder, _masks.mask_starts, mask)
+    (total,) = lengths_from(builder, emit_helper(builder, _masks.mask_total, starts))
+    return emit_helper(builder, _masks.mask_positions, mask, starts, total)
 
 
 _index = Operator("index", _plan_read, _list_masks)

@@ -88,3 +88,14 @@ class _InPlace(relax.PyExprMutator):
                     inputs = self.visit_expr(call.args[1])
                     return relax.op.call_tir_inplace(name, inputs, position, call.ty)
         return super().visit_call_(call)
+
+
+def kernel_names(module: tvm.IRModule) -> list[str]:
+    """The kernel of each call in the graph, in order."""
+    bodies = [function.body for _, function in graph_functions(module)]
+    launches = (
+        x
+        for x in collect(bodies, relax.Call)
+        if is_call(x, _CALL_TIR) or is_call(x, f"{_CALL_TIR}_inplace")
+    )
+    return [str(call.args[0].name_hint) for call in launches]

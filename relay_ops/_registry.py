@@ -20,7 +20,6 @@ Expander = Callable[[relax.BlockBuilder | None, list[Any], Any], list[Any]]
 
 PREFIX = "takeput"
 BROADCAST, INJECTIVE, REDUCTION, OPAQUE = 1, 2, 3, 8  # TVM's op patterns, which decide fusion
-UNFUSED = {"op_pattern": OPAQUE}
 _UNKNOWN = "takeput_unknown"
 
 
@@ -132,6 +131,21 @@ def shaped(builder: relax.BlockBuilder, node: Node) -> Node:
         return node
     lengths = [variable("length") for _ in range(node.ty.ndim)]
     return builder.match_cast(node, relax.TensorType(lengths, node.ty.dtype, node.ty.vdevice))
+
+
+def emit_helper(
+    builder: relax.BlockBuilder, define: Callable[..., te.Tensor], *arguments: Any
+) -> Node:
+    """A kernel of its own for one of `topi`'s helpers."""
+    name, attrs = f"{PREFIX}_{define.__name__}", {"op_pattern": OPAQUE}
+    return builder.emit_te(define, *arguments, primfunc_name_hint=name, primfunc_attrs=attrs)
+
+
+def lengths_from(builder: relax.BlockBuilder, vector: Node) -> list[Any]:
+    """Symbolic lengths that take the values of an int64 vector at run time."""
+    lengths = [variable("count") for _ in range(int(vector.ty.shape[0]))]
+    builder.match_cast(builder.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(lengths))
+    return lengths
 
 
 def unknown_length() -> Any:

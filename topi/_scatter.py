@@ -38,7 +38,9 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
         return result if working == dtype else tirx.reinterpret(dtype, result)
     better = new > old if combiner == "max" else new < old
     if is_float(dtype):
-        return tirx.Select(_is_nan(new.astype(accumulator(dtype))), new, tirx.Select(better, new, old))
+        return tirx.Select(
+            _is_nan(new.astype(accumulator(dtype))), new, tirx.Select(better, new, old)
+        )
     return tirx.Select(better, new, old)
 
 

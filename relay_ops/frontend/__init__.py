@@ -1,0 +1,21 @@
+"""Importers: TVM's own, with our checked operators for everything that indexes."""
+
+from typing import Any
+
+import tvm
+
+__all__ = ["from_onnx", "from_torch"]
+
+
+def from_onnx(model: Any) -> tvm.IRModule:
+    """A Relax module for an `onnx.ModelProto`. Named and unnamed dimensions stay dynamic."""
+    from ._onnx import convert
+
+    return convert(model)
+
+
+def from_torch(exported_program: Any) -> tvm.IRModule:
+    """A Relax module for a `torch.export.ExportedProgram`, with its weights bound."""
+    from ._torch import convert
+
+    return convert(exported_program)

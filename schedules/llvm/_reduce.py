@@ -129,7 +129,9 @@ def _prefetch_members(kernel: Kernel, stage: Reduce, column: Axis, at: Values) -
         if not uses(load, member):
             return load
         if not kernel.memory.is_compact(load.source):
-            return substitute(load, {member: tirx.min(member + PREFETCH_ROWS, stage.over[-1].extent - 1)})
+            return substitute(
+                load, {member: tirx.min(member + PREFETCH_ROWS, stage.over[-1].extent - 1)}
+            )
         offset = substitute(offset_of(load), {member: member + PREFETCH_ROWS})
         return load.source[tirx.max(tirx.min(offset, count(load.source) - 1), 0)]
 

@@ -1,0 +1,73 @@
+"""ONNX's Slice, where the bounds, the steps and even the axes are tensors."""
+
+from collections.abc import Sequence
+
+from tvm import te, tirx
+
+from ._expr import Dim, Expr, all_of, i64
+from ._key import MAX_AXIS_LENGTH, clamp_bound
+from ._modes import Requirement
+from ._plan import Coords, compute, guarded
+
+START, STEP, COUNT = range(3)
+
+
+def slice_spans(
+    a: te.Tensor, starts: te.Tensor, ends: te.Tensor, axes: te.Tensor, steps: te.Tensor
+) -> te.Tensor:
+    """The start, step and count (rows) for each axis of `a` (columns)."""
+    rank, listed = len(a.shape), [i64(k) for k in range(int(starts.shape[0]))]
+
+    def within(value: Expr, low: int, high: int, problem: str) -> Expr:
+        template = f"Slice: {problem} (%lld is outside %lld to %lld)"
+        return Requirement(value, i64(low), i64(high), template).marker()
+
+    def step_of(k: Expr) -> Expr:
+        return tirx.max(tirx.min(i64(steps(k)), MAX_AXIS_LENGTH), -MAX_AXIS_LENGTH)
+
+    def value(coords: Coords) -> Expr:
+        field, axis = coords
+        length = _pick(axis, [i64(dim) for dim in a.shape])
+        start, end, step = i64(0), length, i64(1)
+        for k in listed:
+            given = (i64(axes(k)) % rank).equal(axis)
+            start, end = (
+                tirx.Select(given, i64(starts(k)), start),
+                tirx.Select(given, i64(ends(k)), end),
+            )
+            step = tirx.Select(given, step_of(k), step)
+        back = i64(step < 0)
+        first = clamp_bound(start, length, i64(0), length - back)
+        distance = (clamp_bound(end, length, -back, length - back) - first) * (1 - 2 * back)
+        count = tirx.max((distance - 1) // tirx.max(tirx.abs(step), 1) + 1, 0)
+        valid = all_of(
+            check
+            for k in listed
+            for check in (
+                within(i64(axes(k)), -rank, rank - 1, "an axis is out of range"),
+                within(tirx.abs(step_of(k)), 1, MAX_AXIS_LENGTH, "a step cannot be 0"),
+            )
+        )
+        return guarded(valid, _pick(field, [first, step, count]), i64(0))
+
+    return compute((3, rank), value, "spans")
+
+
+def slice_counts(spans: te.Tensor) -> te.Tensor:
+    return compute(spans.shape[1:], lambda coords: spans(i64(COUNT), *coords), "counts")
+
+
+def sliced(a: te.Tensor, spans: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
+    def value(coords: Coords) -> Expr:
+        return a(
+            *(spans(START, axis) + coord * spans(STEP, axis) for axis, coord in enumerate(coords))
+        )
+
+    return compute(shape, value, "sliced")
+
+
+def _pick(choice: Expr, options: Sequence[Expr]) -> Expr:
+    picked = options[0]
+    for number, option in enumerate(options[1:], 1):
+        picked = tirx.Select(choice.equal(number), option, picked)
+    return picked
