@@ -13,6 +13,7 @@ import topi
 from topi._expr import collect, i64, variable
 from topi._plan import Gradient, Plan, rule_of
 from topi._rule import Spec, is_float
+from topi._slices import conform
 
 Node: TypeAlias = Any  # a Relax expression
 Planner = Callable[[Sequence[Any], Any], Plan]  # (arguments, attrs)
@@ -146,6 +147,12 @@ def lengths_from(builder: relax.BlockBuilder, vector: Node) -> list[Any]:
     lengths = [variable("count") for _ in range(int(vector.ty.shape[0]))]
     builder.match_cast(builder.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(lengths))
     return lengths
+
+
+def conformed(builder: relax.BlockBuilder, node: Node, shape: Sequence[Any]) -> Node:
+    """A checked change of lengths. A match_cast from `min(n, 512)` to `n` would crash TVM."""
+    attrs = {"op_pattern": INJECTIVE}
+    return builder.emit_te(conform, node, list(shape), primfunc_name_hint="conform", primfunc_attrs=attrs)
 
 
 def unknown_length() -> Any:

@@ -1,13 +1,15 @@
-"""ONNX's Slice, where the bounds, the steps and even the axes are tensors."""
+"""Helpers for imported slices, whose lengths depend on values or on clamping."""
 
 from collections.abc import Sequence
 
 from tvm import te, tirx
 
 from ._expr import Dim, Expr, all_of, i64
+from ._gather import Read
 from ._key import MAX_AXIS_LENGTH, clamp_bound
 from ._modes import Requirement
-from ._plan import Coords, compute, guarded
+from ._plan import Access, Coords, compute, guarded
+from ._rule import Rule, shape_of, static
 
 START, STEP, COUNT = range(3)
 
@@ -15,7 +17,7 @@ START, STEP, COUNT = range(3)
 def slice_spans(
     a: te.Tensor, starts: te.Tensor, ends: te.Tensor, axes: te.Tensor, steps: te.Tensor
 ) -> te.Tensor:
-    """The start, step and count (rows) for each axis of `a` (columns)."""
+    """ONNX's Slice by tensors: the start, step and count (rows) for each axis of `a` (columns)."""
     rank, listed = len(a.shape), [i64(k) for k in range(int(starts.shape[0]))]
 
     def within(value: Expr, low: int, high: int, problem: str) -> Expr:
@@ -64,6 +66,13 @@ def sliced(a: te.Tensor, spans: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
         )
 
     return compute(shape, value, "sliced")
+
+
+def conform(a: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
+    """`a` under the lengths that a model expects of it, which the kernel checks."""
+    rule = Rule("model")
+    rule.same_shapes(shape_of(a), [static(dim) for dim in shape], "two lengths that must agree differ")
+    return Read(a, Access(rule, tuple(shape), lambda coords: coords)).compute()
 
 
 def _pick(choice: Expr, options: Sequence[Expr]) -> Expr:

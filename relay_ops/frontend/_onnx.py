@@ -11,7 +11,7 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from topi._expr import equal, variable
 
-from .._registry import Node, shaped
+from .._registry import Node, conformed, shaped
 from ._onnx_converters import CONVERTERS
 
 _BROADCASTING = {
@@ -92,6 +92,4 @@ class _Importer(ONNXGraphImporter):
                 if not isinstance(shape[back], tirx.IntImm):
                     wanted[back] = min(symbolic, key=lambda dim: not isinstance(dim, tirx.Var))
             if not equal(wanted, shape):
-                inputs[k] = self.bb.match_cast(
-                    inputs[k], relax.TensorType(wanted, inputs[k].ty.dtype)
-                )
+                inputs[k] = conformed(self.bb, inputs[k], wanted)

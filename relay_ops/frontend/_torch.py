@@ -11,7 +11,7 @@ from tvm.relax.frontend.torch import from_exported_program
 
 from topi._expr import i64, product
 
-from .._registry import Node, shaped
+from .._registry import Node, conformed, shaped
 from ._torch_converters import CONVERTERS
 
 
@@ -89,4 +89,4 @@ def _with_torchs_shape(
         wanted.append(lengths.setdefault(length, own) if known is None else known)
     if all(tvm.sym.Analyzer().can_prove_equal(*pair) for pair in zip(ours, wanted, strict=True)):
         return result
-    return builder.match_cast(result, relax.TensorType(wanted, result.ty.dtype))
+    return conformed(builder, result, wanted)

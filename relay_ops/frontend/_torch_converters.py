@@ -5,6 +5,8 @@ from typing import Any
 
 from tvm import relax
 
+from topi._rule import is_float
+
 from .. import _operators as ours
 from .._keys import index, index_put
 from .._registry import Node
@@ -62,6 +64,13 @@ def _scatter(
     )
 
 
+def _cumsum(builder: Builder, a: Node, axis: int, dtype: Any) -> Node:
+    """TVM's converter sums booleans as booleans, and transformers builds its masks that way."""
+    promoted = str(a.ty.dtype) if is_float(a.ty.dtype) else "int64"
+    wanted = promoted if dtype is None else str(dtype).removeprefix("torch.")
+    return relax.op.cumsum(relax.op.astype(a, wanted), axis)
+
+
 def _embedding_bag(
     builder: Builder, table: Node, indices: Node, offsets: Node, *options: Any
 ) -> tuple[Node]:
@@ -105,6 +114,7 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     ),
     # TVM's converter also rebinds `a`, so that its later readers would see the copy.
     "copy.default": lambda _, a, source, *rest: relax.op.broadcast_to(_like(source, a), a.ty.shape),
+    "cumsum.default": _cumsum,
     "index_put.default": lambda _, a, indices, values, accumulate: index_put(
         a, _key(indices), _like(values, a), accumulate
     ),
