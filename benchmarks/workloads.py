@@ -20,6 +20,11 @@ class Workload:
     order: str = "uniform"  # or zipf, or sorted
 
     @property
+    def kernel(self) -> str:
+        """Rows with the same name here run the same kernel."""
+        return f"{self.kind}_{len(self.shape)}d"
+
+    @property
     def axis_length(self) -> int:
         return self.shape[1] if self.kind in ("take_columns", "along") else self._rows
 

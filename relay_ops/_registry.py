@@ -152,7 +152,9 @@ def lengths_from(builder: relax.BlockBuilder, vector: Node) -> list[Any]:
 def conformed(builder: relax.BlockBuilder, node: Node, shape: Sequence[Any]) -> Node:
     """A checked change of lengths. A match_cast from `min(n, 512)` to `n` would crash TVM."""
     attrs = {"op_pattern": INJECTIVE}
-    return builder.emit_te(conform, node, list(shape), primfunc_name_hint="conform", primfunc_attrs=attrs)
+    return builder.emit_te(
+        conform, node, list(shape), primfunc_name_hint="conform", primfunc_attrs=attrs
+    )
 
 
 def unknown_length() -> Any:

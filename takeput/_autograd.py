@@ -11,7 +11,7 @@ from topi._plan import Gradient
 from ._dispatch import as_out, plan_of, run
 from ._holders import Array, torch_holder
 from ._kernels import Operation
-from ._operands import DATA, VALUE
+from ._operands import VALUE
 from ._overlap import is_same_view
 
 
@@ -38,18 +38,19 @@ class _Tracked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Array:
         *operands, (operation, attributes, in_place, deterministic) = arguments
+        plan = plan_of(operation, operands, attributes)
+        # Most gradients need only the shape of the data, which a write in place replaces.
+        data = operands[0]
+        if not plan.gradient_reads_data:
+            data = data.new_empty(()).expand(data.shape)
+        elif in_place:
+            data = data.clone()
         result = run(
             operation, operands, attributes, operands[0] if in_place else None, deterministic
         )
         if in_place:
             ctx.mark_dirty(result)
-        # Most gradients need only the shapes of the data, which a write in place has replaced.
-        plan = plan_of(operation, operands, attributes)
-        kept = [
-            x if plan.gradient_reads_data or part != DATA else x.new_empty(()).expand(x.shape)
-            for x, part in zip(operands, operation.operands.values(), strict=True)
-        ]
-        ctx.save_for_backward(*kept)
+        ctx.save_for_backward(data, *operands[1:])
         ctx.call = operation, attributes, deterministic
         return result
 

@@ -63,6 +63,10 @@ def kernel_for(kind: Kind) -> Callable[..., Any]:
     return _kernels[kind]
 
 
+def compiled_kinds() -> list[Kind]:
+    return list(_kernels)
+
+
 def build(kind: Kind, target: Any) -> Any:
     target = schedules.resolve_target(target)
     return tirx.build(scheduled(kind, target), target, PIPELINE)

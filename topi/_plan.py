@@ -10,7 +10,7 @@ from typing import ParamSpec
 from tvm import te, tirx
 
 from ._code import Buffer, Code
-from ._expr import TRUE, Dim, Expr, collect, i64, is_constant, uses, variable
+from ._expr import TRUE, Dim, Expr, collect, i64, is_constant, ravel_index, uses, variable
 from ._modes import lands
 from ._rule import Operand, Rule, element, shape_of
 
@@ -68,6 +68,10 @@ class Rows:
     access: Access
     source_shape: tuple[Dim, ...]
     row_of: Callable[[Coords], Coords]
+
+    def turn(self, row: Coords) -> Expr:
+        """A row's place in the order of the writes."""
+        return ravel_index(row, self.access.shape)
 
 
 class Plan(ABC):
@@ -164,7 +168,7 @@ def extern(
     code = Code()
     write(code, *buffers)
     body = code.result()
-    inputs = list(dict.fromkeys(collect(body, te.Tensor)))
+    inputs = list({tensor.op: tensor for tensor in collect(body, te.Tensor)}.values())
     results = te.extern(
         [list(buffer.ty.shape) for buffer in buffers],
         inputs,

@@ -8,9 +8,9 @@ from tvm import te, tirx
 from tvm.ir import StringImm
 
 from ._code import Buffer, Code
-from ._expr import Expr, collect, dtype_of, equal, i64, ravel_index, variable
-from ._plan import Access, Coords, Plan, compute, extern, full, guarded, zeros_like
-from ._rule import Operand, element, is_float, is_one, shape_of
+from ._expr import Expr, collect, dtype_of, i64
+from ._plan import Access, Coords, extern, guarded
+from ._rule import element, is_float, shape_of
 
 COMBINE = "takeput.combine"  # the attribute that tells a schedule which combiner a loop applies
 REDUCTIONS = ("update", "add", "mul", "min", "max", "mean")
@@ -112,99 +112,12 @@ def _divide_by_counts(
     def tally_at(row: Coords) -> Expr:
         return guarded(rows.access.reaches(row), tally[tuple(rows.access.locate(row))], i64(-1))
 
-    def turn(row: Coords) -> Expr:
-        return ravel_index(row, rows.access.shape)
-
     _loop(code, tally, rows.access, lambda row: i64(int(include_self)), "update")
     _loop(code, tally, rows.access, lambda row: i64(1), "add")
     with code.grid(rows.access.shape) as row:
         code.store(counts, row, tally_at(row))
-    _loop(code, tally, rows.access, turn, "update")
+    _loop(code, tally, rows.access, rows.turn, "update")
     last_only = replace(
-        access, only_where=lambda c: tally_at(rows.row_of(c)).equal(turn(rows.row_of(c)))
+        access, only_where=lambda c: tally_at(rows.row_of(c)).equal(rows.turn(rows.row_of(c)))
     )
     _loop(code, out, last_only, lambda c: counts[tuple(rows.row_of(c))], "divide")
-
-
-class Write(Plan):
-    """A scatter of `scale * values`. `spread` maps a selected element to its place in `values`."""
-
-    updates_data = True
-
-    def __init__(
-        self,
-        data: Operand,
-        access: Access,
-        values: Operand,
-        spread: Callable[[Coords], Coords],
-        reduction: str,
-        include_self: bool = True,
-        scale: Operand | None = None,
-    ) -> None:
-        self.data, self.access, self.values, self.spread = data, access, values, spread
-        self.reduction, self.include_self, self.scale = reduction, bool(include_self), scale
-        self.rule, self.shape, self.dtype = access.rule, shape_of(data), str(data.dtype)
-        self.only_moves = reduction == "update"
-        if reduction == "mean" and self.dtype == "bool":
-            raise self.rule.error(TypeError, "there is no mean of type bool")
-
-    def compute(self) -> te.Tensor:
-        values = self._scaled(self.values)
-        return scatter(
-            self.data,
-            self.access,
-            lambda coords: element(values, self.spread(coords), self.dtype),
-            self.reduction,
-            self.include_self,
-        )
-
-    def gradient(self, operand: Operand, incoming: te.Tensor) -> te.Tensor | None:
-        if self.reduction not in ("update", "add"):
-            message = f"the reduction {self.reduction!r} has no gradient"
-            raise self.rule.error(NotImplementedError, message)
-        if operand is self.data:
-            if self.reduction == "add" and self.include_self:
-                return compute(self.shape, lambda coords: incoming(*coords), "gradient")
-            zero = element(0, (), self.dtype)
-            return scatter(incoming, self.access, lambda coords: zero, "update")
-        if operand is self.values:
-            return self._scaled(self._values_gradient(incoming))
-        return None
-
-    def _scaled(self, values: Operand) -> Operand:
-        if self.scale is None:
-            return values
-        # A stage of its own, so that the product is rounded before it is added.
-        factor = element(self.scale, (), self.dtype)
-        return compute(
-            shape_of(values),
-            lambda coords: combine("mul", element(values, coords, self.dtype), factor),
-            "scaled",
-        )
-
-    def _values_gradient(self, incoming: te.Tensor) -> te.Tensor:
-        access, zero = self.access, element(0, (), self.dtype)
-        rows = access.rows(self.shape)
-
-        def turn(row: Coords) -> Expr:
-            return ravel_index(row, rows.access.shape)
-
-        last = scatter(full(rows.source_shape, -1, "int64"), rows.access, turn, "update")
-
-        def flow(coords: Coords) -> Expr:
-            value, row = incoming(*access.locate(coords)), rows.row_of(coords)
-            if self.reduction == "update":
-                value = tirx.Select(last(*rows.access.locate(row)).equal(turn(row)), value, zero)
-            return guarded(access.rule.holds(), guarded(access.reaches(coords), value, zero), zero)
-
-        selected = compute(access.shape, flow, "gradient")
-        if self._values_match_selection():
-            return selected
-        to_values = Access(self.rule, access.shape, self.spread)
-        return scatter(zeros_like(self.values), to_values, lambda c: selected(*c), "add")
-
-    def _values_match_selection(self) -> bool:
-        shape, selection = shape_of(self.values), self.access.shape
-        coords = [i64(0) if is_one(dim) else variable("i") for dim in selection]
-        same_shape = equal([i64(dim) for dim in shape], [i64(dim) for dim in selection])
-        return same_shape and equal(list(self.spread(coords)), coords)

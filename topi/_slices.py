@@ -71,7 +71,9 @@ def sliced(a: te.Tensor, spans: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
 def conform(a: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
     """`a` under the lengths that a model expects of it, which the kernel checks."""
     rule = Rule("model")
-    rule.same_shapes(shape_of(a), [static(dim) for dim in shape], "two lengths that must agree differ")
+    rule.same_shapes(
+        shape_of(a), [static(dim) for dim in shape], "two lengths that must agree differ"
+    )
     return Read(a, Access(rule, tuple(shape), lambda coords: coords)).compute()
 
 

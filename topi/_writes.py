@@ -8,7 +8,8 @@ from ._expr import i64, product, unravel_index
 from ._key import has_mask, select
 from ._plan import Access, Coords, Plan, operator
 from ._rule import Operand, Rule, is_one, is_operand, shape_of, stretch
-from ._scatter import REDUCTIONS, Write
+from ._scatter import REDUCTIONS
+from ._write_plan import Write
 
 _INDEX_REDUCTIONS = {"prod": "mul", "mean": "mean", "amax": "max", "amin": "min"}
 

@@ -55,7 +55,7 @@ def grid(code: Code, total: Expr, each: int = 1) -> Iterator[list[Expr]]:
         blocks = code.let(
             "blocks", tirx.min(tirx.truncdiv(total + (per_block - 1), per_block), MAX_BLOCKS)
         )
-        turns = code.let("turns", tirx.truncdiv(total - 1, blocks * per_block) + 1)
+        turns = code.let("turns", tirx.truncdiv(total - 1, tirx.max(blocks, 1) * per_block) + 1)
         with (
             _bound(code, "blockIdx.x", blocks) as block,
             _bound(code, "threadIdx.x", i64(THREADS)) as thread,
@@ -92,7 +92,9 @@ class Variant:
         """The axes' values for one thread; with lanes, the last is that of its first element."""
         values, rest = {}, self._cast(item)
         for axis in reversed(self._thread_axes[1:]):
-            extent = self._cast(axis.extent)
+            extent = self._cast(
+                tirx.max(axis.extent, 1) if is_constant(axis.extent, 0) else axis.extent
+            )
             values[axis.var] = i64(code.let(axis.var.name, tirx.truncmod(rest, extent)))
             rest = code.let("rest", tirx.truncdiv(rest, extent))
         if self.axes:

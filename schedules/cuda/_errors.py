@@ -25,7 +25,7 @@ declare ptr @TVMFFIEnvGetStream(i32, i32)
 declare i32 @TVMFFIFunctionGetGlobal(ptr, ptr)
 declare i32 @TVMFFIObjectDecRef(ptr)
 declare i32 @TVMFFIFunctionCall(ptr, ptr, i32, ptr)
-define i32 @takeput_device(ptr %self, ptr %arguments, i32 %count, ptr %result) {
+define i32 @__tvm_ffi_takeput_device(ptr %self, ptr %arguments, i32 %count, ptr %result) {
   %tensor_at = getelementptr i8, ptr %arguments, i64 8
   %tensor = load ptr, ptr %tensor_at
   %device_at = getelementptr i8, ptr %tensor, i64 8
@@ -69,6 +69,12 @@ class Errors:
     def allocate(code: Code, failed: Buffer) -> "Errors":
         notes, device = code.array("notes", _NOTES, "int64", "global"), code.cell("device", i64(0))
         with code.attribute("pragma_import_llvm", StringImm(_WAIT)):
+            with code.when(device[0] != 0):
+                # Never runs. TVM resolves the packed call below only to a function it has seen.
+                unused = tirx.address_of(device[0])
+                code.evaluate(
+                    tirx.call_extern("int32", "__tvm_ffi_takeput_device", unused, unused, 0, unused)
+                )
             asked = ("tirx.tvm_call_cpacked", "takeput_device", _as_tensor(notes))
             code.store(device, 0, tirx.call_intrin("int64", *asked))
         return Errors(code, failed, notes, device[0])

@@ -1,0 +1,30 @@
+import os
+
+# One thread would hide races, even on a machine that has only one core.
+os.environ.setdefault("TVM_NUM_THREADS", str(max(2, len(os.sched_getaffinity(0)))))
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from .support import backends
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=backends.BACKENDS)
+def backend(request, monkeypatch):
+    backends.use(request.param, monkeypatch)
+    return request.param

@@ -1,0 +1,110 @@
+"""Runs one operator call, given as NumPy arrays, through `topi` or through a graph."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax, te, tirx
+
+import relay_ops
+import schedules
+import topi
+from relay_ops._build import link, lower
+from schedules._pipeline import PIPELINE
+from topi._expr import simplify, substitute
+
+from . import emulate
+
+needs_gpu = pytest.mark.skipif(not tvm.cuda().exist, reason="there is no GPU on this machine")
+TARGETS = ["llvm", "cuda-forward", "cuda-scrambled", pytest.param("cuda", marks=needs_gpu)]
+
+
+def traced(call, arrays, make, symbolic):
+    """`call` on a stand-in for each array, and the stand-ins."""
+    operands = [
+        make(
+            [tirx.Var("n", "int64") if symbolic else dim for dim in x.shape], str(x.dtype), f"x{k}"
+        )
+        for k, x in enumerate(arrays)
+    ]
+    return call(*operands), operands
+
+
+def prim_func(call, arrays, symbolic=False):
+    result, tensors = traced(lambda *xs: call(topi, *xs), arrays, te.placeholder, symbolic)
+    return te.create_prim_func([*tensors, result])
+
+
+def graph(call, arrays, symbolic=False):
+    def variable(shape, dtype, name):
+        return relax.Var(name, relax.TensorType(shape, dtype))
+
+    result, inputs = traced(lambda *xs: call(relay_ops, *xs), arrays, variable, symbolic)
+    builder = relax.BlockBuilder()
+    with builder.function("main", inputs):
+        with builder.dataflow():
+            output = builder.emit_output(result)
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def compile_topi(call, arrays, target="llvm", symbolic=False, **options):
+    """A function of arrays like `arrays`. The target "plain" is tvm.compile with no schedule."""
+    func = prim_func(call, arrays, symbolic)
+    if target == "plain":
+        kernel = tvm.compile(func, "llvm")
+    else:
+        real = schedules.resolve_target(target.split("-")[0])
+        module, real = _emulated(schedules.apply(func, real, **options), real, target)
+        kernel = tvm.compile(module, real, tir_pipeline=PIPELINE)
+    *inputs, output = func.params
+
+    def run(*given):
+        pairs = (zip(x.ty.shape, y.shape, strict=True) for x, y in zip(inputs, given, strict=True))
+        lengths = {dim: tirx.const(n, "int64") for pair in pairs for dim, n in pair}
+        shape = [int(simplify(substitute(dim, lengths))) for dim in output.ty.shape]
+        out = tvm.runtime.empty(shape, str(output.ty.dtype), _device(target))
+        kernel(*(tvm.runtime.tensor(x, _device(target)) for x in given), out)
+        return out.numpy()
+
+    return run
+
+
+def compile_module(module, target="llvm", name="main", **options):
+    if target == "plain":
+        executable = tvm.compile(module, "llvm")
+    elif "-" in target:
+        cuda = schedules.resolve_target("cuda")
+        executable = link(*_emulated(lower(module, cuda, **options), cuda, target))
+    else:
+        executable = relay_ops.build(module, target, **options)
+    function = relax.VirtualMachine(executable, _device(target))[name]
+    return lambda *given: _numpy(function(*(tvm.runtime.tensor(x, _device(target)) for x in given)))
+
+
+def compile_graph(call, arrays, target="llvm", symbolic=False, **options):
+    return compile_module(graph(call, arrays, symbolic), target, **options)
+
+
+def scheduled_rules(module, target="llvm"):
+    """The rules that each kernel of a graph gets, by kernel name."""
+    lowered = lower(module, schedules.resolve_target(target))
+    kernels = ((name, f) for name, f in lowered.functions_items() if isinstance(f, tirx.PrimFunc))
+    return {name.name_hint: list(f.attrs.get("takeput.rules", [])) for name, f in kernels}
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def _emulated(module, real, target):
+    if "-" not in target:
+        return module, real
+    return emulate.on_cpu(module, target == "cuda-scrambled"), emulate.host()
+
+
+def _device(target):
+    return tvm.cuda() if target == "cuda" else tvm.cpu()
+
+
+def _numpy(result):
+    return result.numpy() if hasattr(result, "numpy") else [_numpy(part) for part in result]

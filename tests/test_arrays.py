@@ -1,0 +1,273 @@
+"""Arrays as people hold them."""
+
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import takeput
+from takeput import _kernels
+
+from .support.levels import assert_same
+
+r, A = np.arange, np.array
+
+
+def misaligned(a, offset):
+    memory = np.zeros(a.nbytes + 128, np.uint8)
+    start = -memory.ctypes.data % 64 + offset
+    view = memory[start : start + a.nbytes].view(a.dtype).reshape(a.shape)
+    view[...] = a
+    return view
+
+
+def read_only(a):
+    a = a.copy()
+    a.flags.writeable = False
+    return a
+
+
+def in_a_record(a):
+    records = np.zeros(a.shape, [("pad", "u1"), ("value", a.dtype)])
+    records["value"] = a
+    return records["value"]
+
+
+LAYOUTS = {
+    "fortran": np.asfortranarray,
+    "sliced": lambda a: np.repeat(a, 2, -1)[..., ::2],
+    "reversed": lambda a: np.flip(np.flip(a).copy()),
+    "element-aligned": lambda a: misaligned(a, a.itemsize),
+    "unaligned": lambda a: misaligned(a, 1),
+    "read-only": read_only,
+    "byte-swapped": lambda a: a.astype(a.dtype.newbyteorder()),
+    "record field": in_a_record,
+    "tensor": lambda a: torch.from_numpy(np.asfortranarray(a)),
+}
+OPERATORS = {
+    "take": lambda a, i, v, **out: takeput.take(a, i[0], 0, **out),
+    "flat take": lambda a, i, v, **out: takeput.take(a, i, **out),
+    "take_along_axis": lambda a, i, v, **out: takeput.take_along_axis(a, i, 0, **out),
+    "gather_elements": lambda a, i, v, **out: takeput.gather_elements(a, i, 1, **out),
+    "gather_nd": lambda a, i, v, **out: takeput.gather_nd(a, i[:, :2], **out),
+    "index": lambda a, i, v, **out: takeput.index(a, (i, slice(1, None)), **out),
+    "embedding_bag": lambda a, i, v, **out: takeput.embedding_bag(a, i, weights=v, **out),
+    "put": lambda a, i, v, **out: takeput.put(a, i, v, **out),
+    "index_add": lambda a, i, v, **out: takeput.index_add(a, 0, i[:, 0], v, **out),
+    "index_copy": lambda a, i, v, **out: takeput.index_copy(a, 0, i[:, 0], v, **out),
+    "index_fill": lambda a, i, v, **out: takeput.index_fill(a, 1, i[:, 0], 3, **out),
+    "index_reduce": lambda a, i, v, **out: takeput.index_reduce(a, 0, i[:, 0], v, "amax", **out),
+    "scatter_elements": lambda a, i, v, **out: takeput.scatter_elements(a, i, v, 0, "add", **out),
+    "scatter_nd": lambda a, i, v, **out: takeput.scatter_nd(a, i[:, :1], v, **out),
+    "index_put": lambda a, i, v, **out: takeput.index_put(a, i[:, 0], v, **out),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_any_layout_gives_the_same_answer(name, rng):
+    operands = (
+        rng.random((6, 19), np.float32),
+        rng.integers(0, 6, (5, 19)),
+        rng.random((5, 19), np.float32),
+    )
+    expected = OPERATORS[name](*operands)
+    for label, layout in LAYOUTS.items():
+        np.testing.assert_array_equal(
+            OPERATORS[name](*map(layout, operands)), expected, err_msg=label
+        )
+    for label in ("reversed", "byte-swapped"):
+        out = LAYOUTS[label](np.zeros_like(expected))
+        assert OPERATORS[name](*operands, out=out) is out
+        np.testing.assert_array_equal(out, expected, err_msg=label)
+    broadcast = [np.broadcast_to(x[:1], x.shape) for x in operands]
+    assert_same(OPERATORS[name](*broadcast), OPERATORS[name](*map(np.ascontiguousarray, broadcast)))
+
+
+@pytest.mark.parametrize(
+    "layout", ["fortran", "reversed", "unaligned", "byte-swapped", "record field"]
+)
+def test_in_place_in_any_layout(layout):
+    a = LAYOUTS[layout](np.zeros((2, 3), np.float32))
+    takeput.put_(a, [1, 3], [5, 6])
+    takeput.put_(a, [1, 1], 2, accumulate=True)
+    assert a.tolist() == [[0, 9, 0], [6, 0, 0]]
+
+
+@pytest.mark.parametrize("offset", [4, 16, 36])
+def test_large_results_at_any_alignment(offset, rng):
+    for shape, count in (((999,), 1_200_001), ((999, 12), 100_001)):
+        a, indices = rng.random(shape, np.float32), rng.integers(-3, 999, count)
+        out = misaligned(np.zeros((count, *shape[1:]), np.float32), offset)
+        assert_same(takeput.take(misaligned(a, offset), indices, 0, out=out), a[indices])
+
+
+def test_tables_are_read_where_they_lie(tmp_path):
+    np.memmap(tmp_path / "table", np.float32, "w+", shape=(10_000_000, 1000))[-1] = r(
+        1000
+    )  # a sparse 40 GB
+    table = np.memmap(tmp_path / "table", np.float32, "r", shape=(10_000_000, 1000))
+    tracemalloc.start()
+    assert takeput.take(table, [-1], 0)[0, 7] == takeput.take(table.T, [7 * 10**7 + 10**7 - 1]) == 7
+    assert takeput.embedding_bag(table, [[-1, -1]])[0, 7] == 14
+    assert tracemalloc.get_traced_memory()[1] < 50e6
+    tracemalloc.stop()
+    assert_same(takeput.take(r(6).reshape(2, 3).T, [1, -2]), A([3, 2]))
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        bool,
+        "f2",
+        ml_dtypes.bfloat16,
+        "c8",
+        "c16",
+        "g",
+        "M8[s]",
+        "m8[ns]",
+        "S3",
+        "U2",
+        ">i2",
+        "u1,f4",
+    ],
+)
+def test_any_fixed_size_type_moves(dtype):
+    a = r(12).reshape(4, 3).astype(dtype)
+    assert_same(takeput.take(a, [3, 0], 0), a[[3, 0]])
+    assert_same(takeput.take(a, [9], 0, "fill"), np.zeros((1, 3), dtype))
+    expected = a.copy()
+    expected[[1, 2]] = a[2:]
+    assert_same(takeput.index_copy(a, 0, [1, 2], a[2:]), expected)
+    assert_same(takeput.index_copy(a, 0, [1, 2], a[2:].copy(), out=a), expected)
+
+
+def test_bits_survive_a_move():
+    for kind in ("2", "4", "8"):
+        a = np.full((2, 40), -1, f"i{kind}") - (
+            1 << {"2": 9, "4": 22, "8": 51}[kind]
+        )  # signalling NaNs
+        assert takeput.take(a.view(f"f{kind}"), [1, 0], 0, "fill").tobytes() == a.tobytes()
+
+
+def test_lists_and_scalars():
+    assert_same(takeput.take([[1, 2], [3, 4]], np.int8(-1), 1), A([2, 4]))
+    assert_same(takeput.take(r(3), []), r(0))
+    assert_same(takeput.take(r(3), range(2), axis=np.int64(0)), r(2))
+    assert_same(
+        takeput.put(np.zeros(2, np.uint64), (1,), [2**64 - 1]), A([0, 2**64 - 1], np.uint64)
+    )
+    assert_same(
+        takeput.put(np.zeros(3, np.float32), [0, 2], [np.float64(0.5)]),
+        A([0.5, 0, 0.5], np.float32),
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: takeput.take(A([None]), [0]), TypeError, "take: object arrays"),
+        (lambda: takeput.take(np.ma.array([1]), [0]), TypeError, "take: masked arrays"),
+        (lambda: takeput.take(r(2), np.ma.array([1])), TypeError, "take: masked arrays"),
+        (
+            lambda: takeput.put_(read_only(r(2)), [0], 1),
+            ValueError,
+            "put: the destination is read-only",
+        ),
+        (lambda: takeput.put_([1, 2], [0], 1), TypeError, "out must be a NumPy array, not list"),
+        (lambda: takeput.take(r(2), [0.0]), TypeError, "integer type, not float64"),
+        (lambda: takeput.take(r(2), [True]), TypeError, "integer type, not bool"),
+        (lambda: takeput.take(r(2), [2**70]), IndexError, str(2**70)),
+        (
+            lambda: takeput.take(r(2), [0], axis=[0]),
+            TypeError,
+            r"axis must be an integer, not \[0\]",
+        ),
+        (
+            lambda: takeput.take(r(2), [0], out=np.zeros(1)),
+            TypeError,
+            "out has type float64, but must be int64",
+        ),
+        (lambda: takeput.put(r(2), [0], 0.5), TypeError, "int64 cannot hold the value 0.5"),
+        (
+            lambda: takeput.put(r(4), [0, 1, 2], [1, 2]),
+            ValueError,
+            r"values \(2,\) must be one, or as many",
+        ),
+        (
+            lambda: takeput.put(r(2) * 1j, [0], 1, True),
+            TypeError,
+            "complex128 can be moved, but not computed",
+        ),
+        (
+            lambda: takeput.take(np.zeros((1, 10**6)), np.broadcast_to(0, 10**9), 0),
+            MemoryError,
+            "take: a result",
+        ),
+        (lambda: takeput.take(torch.eye(2).to_sparse(), [0]), TypeError, "must be dense"),
+        (
+            lambda: takeput.take(torch.ones(2), torch.zeros(1, dtype=int, device="meta")),
+            ValueError,
+            "on meta, but the data is on cpu",
+        ),
+        (
+            lambda: takeput.take(torch.ones(2, device="meta"), [0]),
+            ValueError,
+            "cpu and cuda, not on meta",
+        ),
+    ],
+)
+def test_refusals(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_a_read_that_raises_leaves_out_alone(backend):
+    out = np.zeros(3, int)
+    with pytest.raises(IndexError):
+        takeput.take(r(1, 4), [0, 1, 3], out=out)
+    assert not out.any()
+
+
+def test_a_new_length_compiles_nothing(rng):
+    def call(rows, width, count):
+        a, index = rng.random((rows, width)), rng.integers(0, rows, count)
+        takeput.index_add(a, 0, index, takeput.take(a, index, 0), rng.random())
+        takeput.index(a, (index, slice(None)))
+
+    call(5, 5, 5)
+    known = _kernels.compiled_kinds()
+    for sizes in ((1, 1, 1), (9, 3, 0), (5000, 300, 9000)):
+        call(*sizes)
+    assert _kernels.compiled_kinds() == known
+
+
+def test_a_repeated_call_notices_what_changed():
+    a, indices = r(6.0), A([5, 1])
+    for table, index in (
+        (a, indices),
+        (read_only(a), indices),
+        (a.view(np.int64), indices),
+        (a[::-1], indices),
+    ):
+        assert_same(takeput.take(table, index), table[index])
+    with pytest.raises(TypeError):
+        takeput.take(a, indices.astype(float))
+    tensor, index = torch.ones(6), torch.tensor([5, 1])
+    assert not takeput.take(tensor, index).requires_grad
+    assert takeput.take(tensor.requires_grad_(), index).requires_grad
+
+
+def test_large_results_are_recycled_only_once_dead():
+    a, indices = np.ones((2, 1024), np.float32), np.zeros(2048, int)
+    kept = takeput.take(a, indices, 0)[5:7].T
+    address = (other := takeput.take(a * 2, indices, 0)).ctypes.data
+    assert (kept == 1).all()
+    del other
+    assert takeput.take(a, indices, 0).ctypes.data == address
+
+
+def test_high_rank():
+    a = r(6).reshape((1,) * 30 + (2, 3))
+    assert_same(takeput.take(a, [[2]], -1), a.take([[2]], -1))
