@@ -10,10 +10,10 @@ import topi
 from topi import _masks
 from topi._key import Listed, is_mask, parts_of
 from topi._plan import Plan, rule_of
-from topi._rule import Spec
+from topi._rule import Spec, shape_of
 
 from ._attrs import KeyAttrs
-from ._registry import Node, Operator, as_node, emit_helper, lengths_from, unknown_length
+from ._registry import Node, Operator, as_node, emit_helper, sized_by, unknown_length
 
 _WORDS = {"None": None, "...": ...}
 
@@ -62,7 +62,7 @@ def _decode(form: str, arguments: Iterator[Any]) -> tuple[Any, ...]:
 def _plan_read(arguments: Sequence[Any], attrs: KeyAttrs) -> Plan:
     rest = iter(arguments[1:])
     key = _decode(attrs.form, rest)
-    listed = tuple(Listed(next(rest), tuple(x.shape)) if is_mask(x) else x for x in key)
+    listed = tuple(Listed(next(rest), shape_of(x)) if is_mask(x) else x for x in key)
     return rule_of(topi.index)(arguments[0], listed)
 
 
@@ -81,8 +81,8 @@ def _list_masks(builder: relax.BlockBuilder | None, arguments: list[Any], attrs:
 
 def _true_positions(builder: relax.BlockBuilder, mask: Node) -> Node:
     starts = emit_helper(builder, _masks.mask_starts, mask)
-    (total,) = lengths_from(builder, emit_helper(builder, _masks.mask_total, starts))
-    return emit_helper(builder, _masks.mask_positions, mask, starts, total)
+    sized = sized_by(builder, emit_helper(builder, _masks.mask_total, starts))
+    return emit_helper(builder, _masks.mask_positions, mask, starts, sized)
 
 
 _index = Operator("index", _plan_read, _list_masks)

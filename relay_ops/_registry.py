@@ -142,11 +142,17 @@ def emit_helper(
     return builder.emit_te(define, *arguments, primfunc_name_hint=name, primfunc_attrs=attrs)
 
 
-def lengths_from(builder: relax.BlockBuilder, vector: Node) -> list[Any]:
-    """Symbolic lengths that take the values of an int64 vector at run time."""
-    lengths = [variable("count") for _ in range(int(vector.ty.shape[0]))]
-    builder.match_cast(builder.emit(relax.op.tensor_to_shape(vector)), relax.ShapeType(lengths))
-    return lengths
+def sized_by(builder: relax.BlockBuilder, lengths: Node) -> Node:
+    """An empty tensor whose symbolic shape is the int64 vector `lengths`, which ends in a 0.
+
+    A kernel that uses those lengths must take this tensor: FuseOps orders bindings by their data,
+    and would otherwise move the kernel ahead of the binding that defines them.
+    """
+    shape = [variable("count") for _ in range(int(lengths.ty.shape[0]) - 1)]
+    empty, values = relax.const(np.zeros(0, np.int8), "int8"), relax.op.tensor_to_shape(lengths)
+    loose = relax.TensorType(ndim=len(shape) + 1, dtype="int8")
+    view = builder.emit(relax.call_pure_packed("vm.builtin.reshape", empty, values, ty_args=loose))
+    return builder.match_cast(view, relax.TensorType([*shape, 0], "int8"))
 
 
 def conformed(builder: relax.BlockBuilder, node: Node, shape: Sequence[Any]) -> Node:

@@ -165,7 +165,7 @@ def _starts_rule(mask: Any) -> Plan:
 
 def _positions_rule(starts: Any, mask: Any, counter: Any) -> Plan:
     (total,) = counter.shape
-    return Computed((total,), "int64", lambda: _masks.mask_positions(mask, starts, total))
+    return Computed((total,), "int64", lambda: _masks.mask_positions(mask, starts, counter))
 
 
 _STARTS = Operation("index", {"mask": DATA}, _starts_rule)
@@ -175,5 +175,5 @@ _POSITIONS = Operation("index", {"starts": DATA, "mask": INDEX, "counter": INDEX
 def _true_positions(mask: Array) -> Array:
     holder = holder_of(mask)
     starts = run(_STARTS, (mask,), ())
-    counter = holder.broadcast(starts[-1:], (int(starts[-1]),))  # carries the count as its length
+    counter = holder.broadcast(starts[-1:], (int(starts[-1]),))
     return run(_POSITIONS, (starts, mask, counter), ())

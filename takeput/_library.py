@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import tvm
+import tvm_ffi
 
 FORMAT_VERSION = 1
 _TAG = b"takeput\0"
@@ -60,9 +60,9 @@ def read_manifest(path: Path) -> tuple[Manifest, int]:
     return Manifest(**fields), length
 
 
-def open_library(path: Path) -> tvm.runtime.Module:
+def open_library(path: Path) -> tvm_ffi.Module:
     # The loader would hand back an earlier library of the same name, even if the file has changed.
     with tempfile.TemporaryDirectory() as folder:
         link = Path(folder, "model.so")
         link.symlink_to(path.resolve())
-        return tvm.runtime.load_module(str(link))
+        return tvm_ffi.load_module(link)

@@ -15,7 +15,7 @@ from tvm import relax
 import schedules  # noqa: F401  (sets up the thread pool)
 
 from . import _cpu, _library
-from ._holders import NUMPY, Array, holder_of, is_tensor
+from ._holders import NUMPY, Array, holder_of, is_tensor, torch_holder
 from ._library import Manifest
 from ._operands import as_data
 
@@ -138,10 +138,10 @@ def _flatten(result: Any) -> list[Any]:
 
 
 def _to_caller(output: Any, fresh: bool, like: Array | None) -> Array:
-    if not isinstance(output, tvm_ffi.Tensor):
+    if not (isinstance(output, tvm_ffi.Tensor) or is_tensor(output)):
         return np.array(output)  # a shape or a number
     if like is not None:
-        tensor = holder_of(like).torch.from_dlpack(output)  # type: ignore[attr-defined]
+        tensor = output if is_tensor(output) else torch_holder().torch.from_dlpack(output)
         return tensor.to(like.device, copy=not fresh)
     if fresh and output.device.type == "cpu" and np.dtype(str(output.dtype)).kind in "biuf":
         return np.from_dlpack(output)

@@ -123,9 +123,7 @@ def test_a_product_refuses_by_name():
     def call(ops, a):
         return ops.scatter_elements(a, A([0]), a, reduction="mul")
 
-    with pytest.raises(
-        NotImplementedError, match="scatter_elements: the reduction 'mul' has no gradient"
-    ):
+    with pytest.raises(RuntimeError, match="scatter_elements: the reduction 'mul' has no gradient"):
         differentiated(call, [np.ones(2)], np.ones(2))
     with pytest.raises(NotImplementedError, match="'mul' has no gradient"):
         call(takeput, torch.ones(2, requires_grad=True)).sum().backward()

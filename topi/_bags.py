@@ -71,9 +71,7 @@ class Bags(Plan):
             total, count = totals(*coords), self._count(coords[0])
             if self.reduce == "mean":
                 total = total / tirx.max(count, 1).astype(self._working)
-            elif self.reduce == "max":
-                total = tirx.Select(count > 0, total, element(0, (), self._working))
-            return total.astype(self.dtype)
+            return self._or_zero(count, total)
 
         return compute(self.shape, finish, self.rule.name)
 
@@ -93,7 +91,9 @@ class Bags(Plan):
                 return te.sum(guarded(self.rule.holds(), term, zero), axis=column)
 
             dots = compute(members, dot, "dots")
-            return compute(members, lambda member: dots(*member).astype(self.dtype), "gradient")
+            return compute(
+                members, lambda x: self._or_zero(i64(self.shape[1]), dots(*x)), "gradient"
+            )
         if operand is not self.table:
             return None
         winners = self._winners() if self.reduce == "max" else None
@@ -114,6 +114,10 @@ class Bags(Plan):
             lambda coords: bag_of(coords[:-1]) >= 0,
         )
         return scatter(zeros_like(self.table), access, share, "add")
+
+    def _or_zero(self, count: Expr, total: Expr) -> Expr:
+        """Even for a sum: unscheduled, TVM never initialises a reduction over nothing."""
+        return tirx.Select(count > 0, total, element(0, (), self._working)).astype(self.dtype)
 
     def _totals(self) -> te.Tensor:
         def term(member: Coords, bag: Expr, column: Expr) -> Expr:

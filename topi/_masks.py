@@ -29,10 +29,14 @@ def mask_starts(mask: te.Tensor) -> te.Tensor:
 
 
 def mask_total(starts: te.Tensor) -> te.Tensor:
-    return compute((1,), lambda coords: starts(i64(starts.shape[0]) - 1), "mask_total")
+    """The count of true elements, then a 0."""
+    total = starts(i64(starts.shape[0]) - 1)
+    return compute((2,), lambda coords: total * (1 - coords[0]), "mask_total")
 
 
-def mask_positions(mask: te.Tensor, starts: te.Tensor, total: Dim) -> te.Tensor:
+def mask_positions(mask: te.Tensor, starts: te.Tensor, sized: te.Tensor) -> te.Tensor:
+    """`sized` carries the count of true elements as its first length."""
+
     def write(code: Code, positions: Buffer) -> None:
         with code.loop("block", i64(starts.shape[0]) - 1, tirx.ForKind.PARALLEL) as block:
             slot, end = code.cell("slot", starts(block)), code.let("end", starts(block + 1))
@@ -41,7 +45,7 @@ def mask_positions(mask: te.Tensor, starts: te.Tensor, total: Dim) -> te.Tensor:
                 code.store(positions, slot[0], flat)
                 code.store(slot, 0, slot[0] + i64(_at(mask, flat)))
 
-    return extern("mask_positions", [((total,), "int64")], write)
+    return extern("mask_positions", [((sized.shape[0],), "int64")], write)
 
 
 def block_count(size: Dim) -> Dim:

@@ -19,9 +19,10 @@ from ._expr import (
     Dim,
     Expr,
     all_of,
-    calls,
+    collect,
     dtype_of,
     i64,
+    is_call,
     is_constant,
     unsigned,
     variable,
@@ -177,7 +178,7 @@ def position(index: Expr, length: Dim, mode: str, operator: str, axis: str) -> E
 
 def lands(coords: Sequence[Expr]) -> Expr:
     """Whether no `fill` index among `coords` is out of range."""
-    markers = calls(list(coords), POSITION)
+    markers = (x for x in collect(list(coords), tvm.ir.Call) if is_call(x, POSITION))
     return all_of(call >= 0 for call in markers if Position.of(call).mode == "fill")
 
 

@@ -8,7 +8,7 @@ from tvm import te, tirx
 from tvm.ir import StringImm
 
 from ._code import Buffer, Code
-from ._expr import Expr, collect, dtype_of, i64
+from ._expr import Expr, dtype_of, i64
 from ._plan import Access, Coords, extern, guarded
 from ._rule import element, is_float, shape_of
 
@@ -42,11 +42,6 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
             _is_nan(new.astype(accumulator(dtype))), new, tirx.Select(better, new, old)
         )
     return tirx.Select(better, new, old)
-
-
-def has_product(update: Expr) -> bool:
-    """Whether a compiler could fuse `update` into the sum, which would round unlike NumPy."""
-    return any(is_float(dtype_of(node)) for node in collect(update, tirx.Mul))
 
 
 def _is_nan(value: Expr) -> Expr:

@@ -56,10 +56,17 @@ def slice_spans(
 
 
 def slice_counts(spans: te.Tensor) -> te.Tensor:
-    return compute(spans.shape[1:], lambda coords: spans(i64(COUNT), *coords), "counts")
+    """The counts, then a 0."""
+    rank = i64(spans.shape[1])
+    return compute(
+        [rank + 1], lambda c: guarded(c[0] < rank, spans(i64(COUNT), *c), i64(0)), "counts"
+    )
 
 
-def sliced(a: te.Tensor, spans: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
+def sliced(a: te.Tensor, spans: te.Tensor, sized: te.Tensor, axes: Sequence[int]) -> te.Tensor:
+    """`sized` carries the counts as its lengths. Off `axes`, the result keeps those of `a`."""
+    shape = [(sized if axis in axes else a).shape[axis] for axis in range(len(a.shape))]
+
     def value(coords: Coords) -> Expr:
         return a(
             *(spans(START, axis) + coord * spans(STEP, axis) for axis, coord in enumerate(coords))

@@ -13,7 +13,7 @@ from topi._rule import Rule, static
 
 from .. import _operators as ours
 from .._keys import index
-from .._registry import Node, emit_helper, lengths_from, shaped
+from .._registry import Node, emit_helper, shaped, sized_by
 
 Attrs = dict[str, Any]
 Builder = relax.BlockBuilder
@@ -101,10 +101,9 @@ def _dynamic_slice(
         if not is_constant(bound.ty.shape[0], count):
             raise ValueError(f"Slice: {name} must have the static length of starts, {count}")
     spans = emit_helper(builder, _slices.slice_spans, data, starts, ends, axes, steps)
-    lengths = lengths_from(builder, emit_helper(builder, _slices.slice_counts, spans))
+    sized = sized_by(builder, emit_helper(builder, _slices.slice_counts, spans))
     touched = range(rank) if known_axes is None else [axis % rank for axis in known_axes]
-    shape = [lengths[axis] if axis in touched else data.ty.shape[axis] for axis in range(rank)]
-    return emit_helper(builder, _slices.sliced, data, spans, shape)
+    return emit_helper(builder, _slices.sliced, data, spans, sized, list(touched))
 
 
 def _known_values(bound: Any) -> list[Any] | None:

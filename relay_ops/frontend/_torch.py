@@ -63,7 +63,7 @@ def _input_lengths(graph: torch.fx.Graph, values: dict[Any, Node]) -> dict[sympy
         dim.node.expr: values[node].ty.shape[axis]
         for node in graph.find_nodes(op="placeholder")
         for axis, dim in enumerate(getattr(node.meta.get("val"), "shape", ()))
-        if isinstance(dim, torch.SymInt)
+        if isinstance(dim, torch.SymInt) and not dim.node.expr.is_Integer
     }
 
 

@@ -4,8 +4,8 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from topi._code import Code
-from topi._expr import Expr, dtype_of
-from topi._scatter import combine, has_product
+from topi._expr import Expr, dtype_of, rewrite
+from topi._scatter import combine
 
 from .._memory import item_bytes
 
@@ -41,7 +41,14 @@ template <typename T> __device__ __forceinline__ int takeput_exchange{bits}(T* t
 }}
 """
 _WORDS = {16: "unsigned short", 32: "unsigned int", 64: _WIDE}
-_ROUNDED_SUMS = {"float32": "__fadd_rn", "float64": "__dadd_rn", "float16": "__hadd_rn"}
+_ROUNDED_SUMS = {"float64": "__dadd_rn", "float16": "__hadd_rn"}
+_ROUNDED = """
+__device__ __forceinline__ float takeput_{name}_rn(float first, float second) {{
+  float result;
+  asm("{name}.rn.f32 %0, %1, %2;" : "=f"(result) : "f"(first), "f"(second));
+  return result;
+}}
+"""
 
 
 def supports(target: Expr) -> bool:
@@ -67,7 +74,7 @@ def apply(code: Code, combiner: str, target: Expr, value: Expr) -> None:
                 f"takeput_exchange{bits}",
                 tirx.address_of(target),
                 tirx.address_of(seen[0]),
-                combine(combiner, seen[0], value),
+                exact_step(combiner, seen[0], value),
                 source_code=_EXCHANGE.format(bits=bits, word=_WORDS[bits]),
                 return_type="int32",
             )
@@ -75,7 +82,21 @@ def apply(code: Code, combiner: str, target: Expr, value: Expr) -> None:
 
 
 def exact_step(combiner: str, old: Expr, new: Expr) -> Expr:
-    """`combine`, in a form into which nvcc cannot fuse the product that makes the update."""
-    if combiner == "add" and has_product(new) and dtype_of(old) in _ROUNDED_SUMS:
-        return tirx.call_pure_extern(dtype_of(old), _ROUNDED_SUMS[dtype_of(old)], old, new)
-    return combine(combiner, old, new)
+    """`combine`, rounded as IEEE 754 says.
+
+    TVM compiles with fast math, which fuses products into sums, flushes subnormals and divides
+    approximately. It leaves these spellings alone.
+    """
+
+    def exact(node: Expr) -> Expr:
+        dtype, name = dtype_of(node), type(node).__name__.lower()
+        if dtype == "float32":
+            source = _ROUNDED.format(name=name)
+            return cuda_func_call(
+                f"takeput_{name}_rn", node.a, node.b, source_code=source, return_type=dtype
+            )
+        if name == "add" and dtype in _ROUNDED_SUMS:
+            return tirx.call_pure_extern(dtype, _ROUNDED_SUMS[dtype], node.a, node.b)
+        return node
+
+    return rewrite(combine(combiner, old, new), (tirx.Add, tirx.Mul, tirx.Div), exact)

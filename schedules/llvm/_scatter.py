@@ -14,6 +14,7 @@ from topi._expr import (
     Expr,
     all_of,
     any_of,
+    collect,
     distinct,
     dtype_of,
     i64,
@@ -22,7 +23,7 @@ from topi._expr import (
     unsigned,
     uses,
 )
-from topi._scatter import combine, has_product
+from topi._scatter import combine
 
 from .._checks import all_inside, bind_positions, unchecked
 from .._memory import item_bytes, offset_of, stride
@@ -195,7 +196,8 @@ class _Nest:
 
 
 def _rounded(value: Expr) -> Expr:
+    """Keeps LLVM from fusing a product into the sum, which would round unlike NumPy."""
     dtype = dtype_of(value)
-    if dtype == "bfloat16" or not has_product(value):
+    if not dtype.startswith("float") or dtype not in map(dtype_of, collect(value, tirx.Mul)):
         return value
     return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", value)

@@ -16,8 +16,9 @@ def on_cpu(module, scrambled):
     for name, func in module.functions_items():
         if isinstance(func, tirx.PrimFunc):
             body = rewrite(func.body, tirx.For, lambda loop: _unbind(loop, scrambled))
+            body = rewrite(body, tvm.ir.Call, _rounded_arithmetic)
             body = rewrite(body, (tirx.Evaluate, tirx.BufferStore), _plain_atomic)
-            module[name] = func.with_body(rewrite(body, tvm.ir.Call, _rounded_sum))
+            module[name] = func.with_body(body)
     return module
 
 
@@ -46,8 +47,12 @@ def _plain_atomic(statement):
     return tirx.BufferStore(target.source, combine(name, target, value), target.indices)
 
 
-def _rounded_sum(call):
-    if is_call(call, "tirx.call_pure_extern") and call.args[0].value.endswith("add_rn"):
-        _, old, new = call.args
-        return old + tirx.call_llvm_pure_intrin(dtype_of(new), "llvm.arithmetic.fence", new)
-    return call
+def _rounded_arithmetic(call):
+    is_helper = is_call(call, "tirx.call_pure_extern") or is_call(call, "tirx.cuda.func_call")
+    if not is_helper or not call.args[0].value.endswith("_rn"):
+        return call
+    name, first, second, *_source = call.args
+    operation = {"add": tirx.Add, "mul": tirx.Mul, "div": tirx.Div}[name.value[-6:-3]]
+    return operation(
+        first, tirx.call_llvm_pure_intrin(dtype_of(second), "llvm.arithmetic.fence", second)
+    )

@@ -1,5 +1,7 @@
 """Runs one operator call, given as NumPy arrays, through `topi` or through a graph."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import tvm
@@ -74,7 +76,11 @@ def compile_module(module, target="llvm", name="main", **options):
         executable = tvm.compile(module, "llvm")
     elif "-" in target:
         cuda = schedules.resolve_target("cuda")
-        executable = link(*_emulated(lower(module, cuda, **options), cuda, target))
+        # dlight's kernels share memory and synchronise, which loops cannot stand in for.
+        with mock.patch.object(
+            schedules.cuda, "_dlight", lambda func, _: schedules.llvm.schedule(func)
+        ):
+            executable = link(*_emulated(lower(module, cuda, **options), cuda, target))
     else:
         executable = relay_ops.build(module, target, **options)
     function = relax.VirtualMachine(executable, _device(target))[name]

@@ -1,0 +1,258 @@
+"""The CUDA schedules, as far as a machine without a GPU can prove them.
+
+The other test files run these kernels on the CPU. Here nvcc compiles them, and the emulation is
+shown to catch the faults that it is there for.
+"""
+
+import re
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax, tirx
+from tvm.support import nvcc
+
+import relay_ops
+import schedules
+import takeput
+from schedules._pipeline import PIPELINE
+from schedules.cuda import _scatter
+from topi._expr import collect, rewrite
+
+from .support import backends
+from .support.levels import graph, prim_func
+from .support.processes import python
+from .test_gradients import CASES, differentiated
+
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+A, I, V = np.ones((8, 8), np.float32), np.zeros(4, np.int64), np.ones((4, 8), np.float32)  # noqa: E741
+SPREAD = np.zeros((4, 8), np.int32)
+WIDE = r"ld\.global\S*\.v4\.\w32", r"st\.global\S*\.v4\.\w32"
+ADD, SWAP, CLAIM = (
+    r"(atom|red)\.global\.add\.f32",
+    r"atom\S*\.cas\.b32",
+    r"(atom|red)\.global\.max\.s64",
+)
+# The call, its arrays, and the instructions that its design promises.
+KERNELS = {
+    "take": (lambda o, a, i: o.take(a, i, 0, "raise"), [A, I], WIDE),
+    "take_fill": (lambda o, a, i: o.take(a, i, 0, "fill"), [A.astype(np.float16), I], WIDE),
+    "take_flat": (lambda o, a, i: o.take(a, i, None, "wrap"), [A > 0, I.astype(np.uint64)], ()),
+    "take_along_axis": (lambda o, a, i: o.take_along_axis(a, i, 0), [A, SPREAD], ()),
+    "gather_elements": (lambda o, a, i: o.gather_elements(a, i, 1), [A, SPREAD], ()),
+    "index": (lambda o, a, i: o.index(a, i), [A.astype(np.int8), I], WIDE),
+    "embedding_bag": (lambda o, a, i, s: o.embedding_bag(a, i, s, "mean"), [A, I, I], WIDE),
+    "put": (lambda o, a, i, v: o.put(a, i, v), [A, I, V[:, 0]], [CLAIM]),
+    "index_add": (lambda o, a, i, v: o.index_add(a, 0, i, v, 2), [A, I, V], [ADD]),
+    "index_copy": (lambda o, a, i, v: o.index_copy(a, 0, i, v), [A, I, V], [CLAIM, *WIDE]),
+    "index_fill": (lambda o, a, i: o.index_fill(a, 0, i, 1), [A, I], WIDE),
+    "index_reduce": (lambda o, a, i, v: o.index_reduce(a, 0, i, v, "amax"), [A, I, V], [SWAP]),
+    "index_mean": (
+        lambda o, a, i, v: o.index_reduce(a, 0, i, v, "mean"),
+        [A, I, V],
+        [ADD, r"div\.rn\.f32"],
+    ),
+    "scatter_elements": (lambda o, *x: o.scatter_elements(*x, 0, "mul"), [A, SPREAD, V], [SWAP]),
+    "index_put": (lambda o, a, i, v: o.index_put(a, i, v, True), [A, I, V], [ADD]),
+    "gather_nd": (lambda o, *x: o.gather_nd(*x), [A, I[:, None]], WIDE),
+    "scatter_nd": (
+        lambda o, *x: o.scatter_nd(*x, "min"),
+        [A.astype("i4"), I[:, None], SPREAD],
+        [r"\.min\.s32"],
+    ),
+    "sorted": (lambda o, a, i, v: o.index_add(a, 0, i, v, 3), [A, I, V], [r"add\.rn\.f32"]),
+    **{
+        f"{reduction}_{dtype}": (
+            lambda o, *x, reduction=reduction: o.scatter_elements(*x, 0, reduction),
+            [A.astype(dtype), SPREAD, V.astype(dtype)],
+            [instruction],
+        )
+        for reduction, dtype, instruction in (
+            ("add", "float16", r"add\.noftz\.f16"),
+            ("max", "float16", r"cas\.b16"),
+            ("mul", "float64", r"cas\.b64"),
+            ("add", "int64", r"add\.u64"),
+            ("max", "uint64", r"max\.u64"),
+            ("add", "int8", r"st\.global\.\w8"),
+        )
+    },
+}
+
+
+def cuda(arch="sm_80"):
+    return schedules.resolve_target({"kind": "cuda", "arch": arch})
+
+
+def ptx_of(module, arch):
+    """Assembles it too, since only ptxas knows what an architecture accepts."""
+    (source,) = (
+        x.inspect_source("cuda")
+        for x in module._collect_from_import_tree(lambda x: x.kind == "cuda")
+    )
+    with cuda(arch):
+        assert nvcc.compile_cuda(source, target_format="cubin", compiler="nvcc")
+        return bytes(nvcc.compile_cuda(source, target_format="ptx", compiler="nvcc")).decode()
+
+
+@cache
+def scheduled():
+    def one(name, call, arrays):
+        func = prim_func(call, arrays, symbolic=not name.endswith("_nd"))
+        return schedules.cuda.schedule(func, deterministic=name == "sorted").with_attr(
+            "global_symbol", name
+        )
+
+    return tvm.IRModule(
+        {name: one(name, call, arrays) for name, (call, arrays, _) in KERNELS.items()}
+    )
+
+
+@needs_nvcc
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_nvcc_gives_the_promised_instructions(arch):
+    ptx = ptx_of(tirx.build(scheduled(), cuda(arch), PIPELINE), arch)
+    assert f".target {arch}" in ptx
+    assert "trap" not in ptx
+    for name, (_, _, instructions) in KERNELS.items():
+        own = "".join(re.findall(rf"\.entry {name}_kernel.*?^}}", ptx, re.S | re.M))
+        assert own, name
+        assert [x for x in instructions if not re.search(x, own)] == [], name
+        assert ".local" not in own, f"{name} spills an array"
+        assert not (name == "sorted" and re.search(f"fma|ftz|{ADD}", own))
+
+
+@needs_nvcc
+def test_nvcc_compiles_gradients_and_masks(rng):
+    module = tvm.IRModule()
+    for number, (call, shapes) in enumerate(CASES.values()):
+        arrays = [np.ones(shape) for shape in shapes]
+        weights = np.ones(call(takeput, *arrays).shape)
+        gradient = relax.transform.FuseTIR()(differentiated(call, arrays, weights))
+        for name, func in gradient.functions_items():
+            if isinstance(func, tirx.PrimFunc):
+                module[f"{name.name_hint}_{number}"] = func.with_attr(
+                    "global_symbol", f"{name.name_hint}_{number}"
+                )
+    assert "atom" in ptx_of(tirx.build(schedules.apply(module, cuda()), cuda(), PIPELINE), "sm_80")
+
+    def model(ops, a, mask):
+        return ops.index(relax.op.nn.softmax(relax.op.matmul(a, a)), mask)
+
+    assert "mask_positions" in ptx_of(
+        relay_ops.build(graph(model, [A, A > 0]), cuda("sm_90")).mod, "sm_90"
+    )
+
+
+@pytest.mark.parametrize("pipeline", [PIPELINE, "default"])
+def test_the_host_never_touches_device_memory(pipeline):
+    """The emulation cannot show this, as all of its memory is the host's."""
+    lower, _, _ = tirx.get_tir_pipeline(pipeline)
+    some = (
+        scheduled()
+        if pipeline == PIPELINE
+        else tvm.IRModule({x: scheduled()[x] for x in ("take", "sorted")})
+    )
+    lowered = lower(tirx.transform.BindTarget(cuda().with_host("llvm"))(some))
+    for name in (variable.name_hint for variable in some.get_global_vars()):
+        body = lowered[name].body
+        addressed = [
+            x.args[0] for x in collect(body, tvm.ir.Call) if x.op.name == "tirx.address_of"
+        ]
+        read = [
+            x.source for x in collect(body, tvm.ir.TensorLoad) if not any(map(x.same_as, addressed))
+        ]
+        touched = read + [x.buffer for x in collect(body, tirx.BufferStore)]
+        assert {x.ty.storage_scope for x in touched} <= {"local"}, name
+        assert {x.buffer.ty.storage_scope for x in collect(body, tirx.AllocBuffer)} <= {"global"}, (
+            name
+        )
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1000, "int32"), (2**26, "int64")])
+def test_offsets_are_32_bit_only_where_they_fit(rows, width):
+    table = np.broadcast_to(np.float32(0), (rows, 64))
+    func = schedules.cuda.schedule(prim_func(lambda o, *x: o.take(*x, 0), [table, I]))
+    reads = [x for x in collect(func.body, tvm.ir.TensorLoad) if x.source.name == "x0"]
+    assert {
+        str(x.indices[0].ty.dtype) for x in reads if not isinstance(x.indices[0], tirx.IntImm)
+    } == {width}
+
+
+def test_emulation_past_32_bit_offsets(monkeypatch):
+    backends.use("cuda-scrambled", monkeypatch)
+    table = np.zeros((2_200_000, 1008), np.int8)
+    takeput.index_copy(table, 0, [-1], np.full((1, 1008), 7, np.int8), out=table)
+    assert (takeput.take(table, [2_199_999], 0) == 7).all()
+    assert (table[-1] == 7).all()
+
+
+def test_emulation_catches_a_dropped_tail_guard(monkeypatch):
+    def unguarded(node):
+        is_tail = (
+            isinstance(node.condition, tirx.LT) and getattr(node.condition.a, "name", "") == "first"
+        )
+        return node.then_case if is_tail else node
+
+    def drop_guards(module):
+        return tvm.IRModule.from_expr(
+            module["main"].with_body(rewrite(module["main"].body, tirx.IfThenElse, unguarded))
+        )
+
+    def counts():  # the threads past the end find more zeros beyond the indices
+        return takeput.put_(np.zeros(1), np.zeros(64, int)[:5], 1, True, "clip").item()
+
+    backends.use("cuda-scrambled", monkeypatch)
+    assert counts() == 5
+    monkeypatch.undo()
+    backends.use("cuda-scrambled", monkeypatch, drop_guards, cache="unguarded")
+    assert counts() == 8
+
+
+def test_emulation_catches_an_order_dependent_write(monkeypatch):
+    def without_claims(device, step, outer, tail):
+        _scatter._plain(device, step.stage, tail, step.stage.guard)
+
+    winners = {}
+    for order in ("cuda-forward", "cuda-scrambled"):
+        with monkeypatch.context() as patch:
+            backends.use(order, patch, cache=f"unclaimed {order}")
+            patch.setattr(_scatter, "_last_wins", without_claims)
+            winners[order] = takeput.put_(np.zeros(1), [0] * 8, np.arange(8.0)).item()
+    assert winners["cuda-forward"] == 7
+    assert winners["cuda-scrambled"] != 7
+
+
+def test_plain_tvm_refuses_a_check_that_it_cannot_report():
+    with pytest.raises(ValueError, match=r"compile with relay_ops\.build"):
+        tvm.compile(graph(lambda o, *x: o.take(*x, 0, "raise"), [A, I]), cuda())
+
+
+@pytest.mark.skipif(tvm.cuda().exist, reason="this machine has a GPU")
+def test_no_gpu_is_a_clear_error(tmp_path):
+    model = takeput.compile(graph(lambda o, *x: o.take(*x, 0), [A, I]), "cuda")
+    model.save(tmp_path / "model.so")
+    for attempt in (lambda: model(A, I), lambda: takeput.load(tmp_path / "model.so")):
+        with pytest.raises(RuntimeError, match="there is no GPU"):
+            attempt()
+
+
+def test_exported_kernels_check_out_without_the_compiler(tmp_path):
+    folder = tmp_path / "kernels"
+    assert python("-m", "benchmarks.export", folder, "--target", "llvm").returncode == 0
+    (folder / "tvm.py").write_text("raise ImportError('the check must not need TVM itself')")
+    command = "-m", "benchmarks.check_kernels", "--scale", "0.001", "--rounds", "1"
+    result = python(*command, cwd=folder)
+    assert result.stdout.count("right") == 15, result.stderr
+    shutil.copy(folder / "index_max_2d.so", folder / "index_copy_2d.so")
+    assert "not equal" in python(*command, "--only", "W4", cwd=folder).stderr
+
+
+@needs_nvcc
+def test_the_cuda_export_is_small(tmp_path):
+    result = python("-m", "benchmarks.export", tmp_path / "kernels")
+    assert result.returncode == 0, result.stderr
+    files = [x for x in (tmp_path / "kernels").rglob("*") if x.is_file()]
+    assert sum(x.suffix == ".fatbin" for x in files) == 12
+    assert sum(x.stat().st_size for x in files) < 60e6

@@ -1,0 +1,91 @@
+"""What the CPU rules emit, and the kernels of a model that index nothing."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax, te, tirx
+
+import schedules
+from schedules._pipeline import PIPELINE
+
+from .support.levels import compile_module, graph, prim_func, scheduled_rules
+
+TABLE, IDS, ROWS = np.ones((9, 5), np.float32), np.zeros(4, np.int64), np.ones((4, 5), np.float32)
+KERNELS = {
+    "rows": (lambda o, a, i: o.take(a, i, 0, "raise"), [TABLE, IDS]),
+    "elements": (lambda o, a, i: o.take(a, i, None, "raise"), [TABLE, IDS]),
+    "scatter": (lambda o, a, i, v: o.index_add(a, 0, i, v, 2), [TABLE, IDS, ROWS]),
+    "bags": (lambda o, a, i: o.embedding_bag(a, i), [TABLE, IDS[None]]),
+}
+X86 = "x86_64-unknown-linux-gnu"
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize(
+    ("cpu", "vector", "prefetch"),
+    [
+        ({"mtriple": X86, "mcpu": "x86-64"}, "%xmm", "prefetcht0"),
+        ({"mtriple": X86, "mcpu": "x86-64-v3"}, "%ymm", "prefetcht0"),
+        ({"mtriple": X86, "mcpu": "znver4"}, "%zmm", "prefetcht0"),
+        ({"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}, "q0", "prfm"),
+    ],
+)
+def test_compiles_for_other_cpus(name, cpu, vector, prefetch):
+    target = schedules.resolve_target({"kind": "llvm", **cpu})
+    module = schedules.apply(prim_func(*KERNELS[name], symbolic=True), target)
+    assembly = tirx.build(module, target, PIPELINE).inspect_source("asm")
+    assert prefetch in assembly
+    assert "TVMBackendParallelLaunch" in assembly
+    assert vector in assembly or name == "elements"
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_tvms_own_pipeline_takes_a_scheduled_function(name):
+    call, arrays = KERNELS[name]
+    kernel = tvm.compile(schedules.apply(prim_func(call, arrays, symbolic=True), "llvm"), "llvm")
+    expected = compile_module(graph(call, arrays), "plain")(*arrays)
+    out = np.zeros_like(expected)
+    kernel(*arrays, out)
+    np.testing.assert_array_equal(out, expected)
+    assert "load ptr, ptr @__TVMBackendAllocWorkspace" not in kernel.mod.inspect_source("ll")
+
+
+def test_unknown_loops_and_targets():
+    a = te.placeholder((5,), "float32")
+    func = te.create_prim_func([a, tvm.topi.cumsum(a)])
+    out = np.zeros(5, np.float32)
+    tvm.compile(schedules.apply(func, "llvm"), "llvm")(ROWS[0], out)
+    assert out.tolist() == [1, 2, 3, 4, 5]
+    with pytest.raises(ValueError, match="unknown target 'metal'; use llvm or cuda"):
+        schedules.apply(func, "metal")
+
+
+op = relax.op
+MODELS = {
+    "matmul": (
+        lambda a, b: op.nn.relu(op.matmul(a, b)),
+        lambda a, b: np.maximum(a @ b, 0),
+        [(101, 600), (600, 37)],
+    ),
+    "batched matmul": (op.matmul, np.matmul, [(3, 7, 5), (3, 5, 3)]),
+    "one row": (op.matmul, np.matmul, [(1, 70), (70, 90)]),
+    "one column": (op.matmul, np.matmul, [(90, 70), (70, 1)]),
+    "sum of rows": (lambda a: op.sum(a, 1), lambda a: a.sum(1), [(900, 77)]),
+    "max of columns": (lambda a: op.max(a, 0), lambda a: a.max(0), [(900, 77)]),
+    "argmax": (lambda a: op.argmax(a, 1), lambda a: a.argmax(1), [(900, 77)]),
+    "softmax": (op.nn.softmax, lambda a: np.exp(a) / np.exp(a).sum(1, keepdims=True), [(90, 77)]),
+    "layout": (
+        lambda a, b: op.concat([op.permute_dims(a), op.exp(b)], 1),
+        lambda a, b: np.hstack([a.T, np.exp(b)]),
+        [(300, 200), (200, 3)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_rest_of_a_model(name, rng):
+    ours, theirs, shapes = MODELS[name]
+    arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
+    module = graph(lambda _, *operands: ours(*operands), arrays)
+    assert all(scheduled_rules(module).values())
+    np.testing.assert_allclose(compile_module(module)(*arrays), theirs(*arrays), 1e-4, 1e-4)
