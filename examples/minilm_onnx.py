@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 import takeput
 
 TEXT = (
-    "A lookup table turns each token into a vector, and the layers above it mix those vectors until "
+    "A lookup table turns each token into a vector, and the layers above it mix the vectors until "
     "a single one can stand for the whole passage. Search engines compare such vectors to find "
     "documents that mean the same thing as a question, even when the two have hardly any words in "
     "common at all."

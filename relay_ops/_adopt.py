@@ -26,14 +26,17 @@ def _take(builder: relax.BlockBuilder, call: Node) -> Node:
     return ours.take(a, indices, axis, "raise" if mode == "fast" else mode)
 
 
+def _same_call(operator: Callable[..., Node], *fields: str) -> Callable[[Any, Node], Node]:
+    """For an operator whose arguments and attributes mean what ours do."""
+    return lambda _, call: operator(*call.args, **{x: getattr(call.attrs, x) for x in fields})
+
+
 _CONVERTERS: dict[str, Callable[[Any, Any], Node]] = {
     "relax.take": _take,
-    "relax.gather_elements": lambda _, x: ours.gather_elements(*x.args, int(x.attrs.axis)),
-    "relax.gather_nd": lambda _, x: ours.gather_nd(*x.args, int(x.attrs.batch_dims)),
-    "relax.scatter_elements": lambda _, x: ours.scatter_elements(
-        *x.args, int(x.attrs.axis), str(x.attrs.reduction)
-    ),
-    "relax.scatter_nd": lambda _, x: ours.scatter_nd(*x.args, str(x.attrs.reduction)),
+    "relax.gather_elements": _same_call(ours.gather_elements, "axis"),
+    "relax.gather_nd": _same_call(ours.gather_nd, "batch_dims"),
+    "relax.scatter_elements": _same_call(ours.scatter_elements, "axis", "reduction"),
+    "relax.scatter_nd": _same_call(ours.scatter_nd, "reduction"),
     "relax.index_tensor": lambda _, x: index(x.args[0], _fields(x.args[1])),
     "relax.index_put": lambda _, x: index_put(
         x.args[0], _fields(x.args[1]), x.args[2], bool(x.attrs.accumulate)

@@ -136,7 +136,10 @@ def _axes_of(stage: Stage, expr: Expr) -> Axes:
 
 def report(code: Code, failed: Buffer, check: Check) -> None:
     """Record the first failure of `check`, unless an earlier one was."""
-    with code.when(failed[0].equal(0)), every(code, check.axes) as at:
-        with code.when(tirx.all(failed[0].equal(0), tirx.Not(substitute(check.valid, at)))):
-            check.failure.record(code, substitute(list(check.failure.numbers), at))
-            code.store(failed, 0, i64(1))
+    with (
+        code.when(failed[0].equal(0)),
+        every(code, check.axes) as at,
+        code.when(tirx.all(failed[0].equal(0), tirx.Not(substitute(check.valid, at)))),
+    ):
+        check.failure.record(code, substitute(list(check.failure.numbers), at))
+        code.store(failed, 0, i64(1))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from tvm.target import Target, codegen
 
-_SAME_NAME = "adx avx avx2 avx512bw avx512cd avx512dq avx512f avx512ifma avx512vbmi avx512vl bmi2 f16c fma fma4 gfni movbe popcnt sse4a ssse3 tbm xop"
+_SAME_NAME = """adx avx avx2 avx512bw avx512cd avx512dq avx512f avx512ifma avx512vbmi avx512vl bmi2
+f16c fma fma4 gfni movbe popcnt sse4a ssse3 tbm xop"""
 # Linux's name for each of LLVM's features that code generation can pick up unasked.
 _FEATURES = {
     "x86_64": {name: name for name in _SAME_NAME.split()}

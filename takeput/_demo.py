@@ -2,6 +2,7 @@
 
 import timeit
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,8 @@ def report() -> str:
     rng = np.random.default_rng(0)
     table, bias = rng.random((_WORDS, _WIDTH), np.float32), rng.random(_WIDTH, np.float32)
     ids = rng.integers(0, _WORDS, _TOKENS)
-    ours = compile(_model(lambda *x: relay_ops.take(*x, axis=0, mode="raise"), table, bias))
-    clipping = _model(lambda *x: relax.op.take(*x, axis=0, mode="clip"), table, bias)
+    ours = compile(_model(partial(relay_ops.take, axis=0, mode="raise"), table, bias))
+    clipping = _model(partial(relax.op.take, axis=0, mode="clip"), table, bias)
     stock = relax.VirtualMachine(
         tvm.compile(clipping, schedules.resolve_target("llvm")), tvm.cpu()
     )["main"]
@@ -38,7 +39,7 @@ def report() -> str:
     np.testing.assert_array_equal(ours(ids), table[ids] + bias)
 
     lines = [
-        f"table[ids] + bias, with {_TOKENS:,} ids into {_WORDS:,} x {_WIDTH}: equal to NumPy's result"
+        f"table[ids] + bias, {_TOKENS:,} ids into {_WORDS:,} x {_WIDTH}: equal to NumPy's result"
     ]
     contenders = {
         "takeput": lambda: ours(ids),

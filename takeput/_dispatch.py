@@ -7,7 +7,8 @@ costs a dictionary lookup.
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import tvm
 
@@ -174,20 +175,22 @@ def _launcher(
         kernel(*[export(x) if export else x for export, x in zip(exporters, arrays, strict=True)])
 
     call = exporting if any(exporters) else kernel
-    return (lambda operands, out: call(*operands)) if in_place else Direct(call, allocate)
+    if in_place:
+        return lambda operands, out: call(*operands)
+    return Direct(call, allocate)
 
 
-class Direct(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Direct:
     """A launch that is one kernel call."""
 
     kernel: Callable[..., Any]
     allocate: Callable[[], Array]
 
     def __call__(self, operands: Sequence[Array], out: Array | None) -> Array:
-        kernel, allocate = self
         if out is None:
-            out = allocate()
-        kernel(*operands, out)
+            out = self.allocate()
+        self.kernel(*operands, out)
         return out
 
 

@@ -144,7 +144,7 @@ class TorchHolder(NumpyHolder):
         if size in RECYCLED_BYTES and like.is_cpu:
             # Detached, it is no view as far as autograd is concerned.
             return lambda: torch.from_numpy(recycled(size)).view(kind).view(tuple(shape)).detach()
-        lengths = shape or [()]  # separate lengths parse faster than a tuple
+        lengths: Any = shape or [()]  # separate lengths parse faster than a tuple
         return partial(torch.empty, *lengths, dtype=kind, device=like.device)
 
     def view_as(self, array: Array, dtype: str) -> Array:

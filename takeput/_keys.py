@@ -141,7 +141,8 @@ def _operation(name: str, form: Form) -> Operation:
     count = sum(part not in _FORMS for part in form)
 
     def rule(a: Any, *rest: Any) -> Plan:
-        arrays, key, axis = iter(rest), [], 0
+        arrays, axis = iter(rest), 0
+        key: list[Any] = []
         for part in form:
             if isinstance(part, int):
                 key.append(Listed(next(arrays), tuple(a.shape[axis : axis + part])))

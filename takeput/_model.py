@@ -149,7 +149,7 @@ def _to_caller(output: Any, fresh: bool, like: Array | None) -> Array:
 
 
 def load(path: str | os.PathLike[str]) -> CompiledModel:
-    """The model that `.save(path)` wrote. This runs the file's code, so load only what you trust."""
+    """The model that `.save(path)` wrote. It runs the file's code: load only what you trust."""
     file = Path(path)
     manifest, length = _library.read_manifest(file)
     _cpu.refuse_unless_able(manifest.architecture, manifest.cpu_features)

@@ -41,7 +41,8 @@ def index_to_onnx(shape: Sequence[int | str], dtype: Any, key: Any) -> Any:
     )
 
     bounds: list[tuple[int, int, int, int]] = []  # start, end, axis, step
-    squeezed, inserted, result = [], [], []
+    squeezed, inserted = [], []
+    result: list[int | str | None] = []
     gathered_at = 0
     for part, axis in placed:
         if part is None:

@@ -102,7 +102,7 @@ def take(
         if isinstance(launch, Direct):
             if len(_repeated_takes) >= MAX_LAUNCHES:
                 _repeated_takes.clear()
-            _repeated_takes[key] = tuple(launch)
+            _repeated_takes[key] = launch.kernel, launch.allocate
     return result
 
 

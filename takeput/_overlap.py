@@ -37,7 +37,7 @@ def is_same_view(holder: Holder, first: Array, second: Array) -> bool:
 def refuse_overlap(name: str, holder: Holder, out: Array, operand: Array, label: str) -> None:
     first, second = _footprint(holder, out), _footprint(holder, operand)
     try:
-        shared = np.shares_memory(first, second, _EXACT_TEST_WORK)  # type: ignore[call-overload]
+        shared = np.shares_memory(first, second, _EXACT_TEST_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         shared = True
     if shared:

@@ -20,7 +20,8 @@ def test_import_is_light():
 def test_all_cores_are_used_and_affinity_is_kept():
     script = """
 before = os.sched_getaffinity(0)
-print(right(), os.sched_getaffinity(0) == before, __import__("tvm").get_global_func("runtime.NumThreads")())
+print(right(), os.sched_getaffinity(0) == before)
+print(__import__("tvm").get_global_func("runtime.NumThreads")())
 """
     assert run_python(LARGE_TAKE + script).split() == [
         "True",
@@ -36,7 +37,8 @@ class Lookups(torch.utils.data.Dataset):
     def __len__(self): return 4
     def __getitem__(self, k): return right() and takeput.take(table.astype("f2"), [k]).item() == k
 assert right()
-print([x.item() for x in torch.utils.data.DataLoader(Lookups(), num_workers=2, multiprocessing_context="fork")], right())
+loader = torch.utils.data.DataLoader(Lookups(), num_workers=2, multiprocessing_context="fork")
+print([x.item() for x in loader], right())
 """
     assert run_python(LARGE_TAKE + script, TVM_NUM_THREADS="2") == "[True, True, True, True] True\n"
 

@@ -137,7 +137,7 @@ def operator(rule: Callable[P, Plan]) -> Callable[P, te.Tensor]:
 
 
 def rule_of(definition: Callable[..., te.Tensor]) -> Callable[..., Plan]:
-    return definition.__wrapped__  # type: ignore[attr-defined, no-any-return]
+    return definition.__wrapped__  # type: ignore[attr-defined]
 
 
 def compute(shape: Sequence[Dim], value: Callable[[Coords], Expr], name: str) -> te.Tensor:

@@ -1,7 +1,7 @@
 """ONNX's indexing operators, as ours. Each takes the builder, the attributes, then the inputs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm
@@ -16,7 +16,7 @@ from .._keys import index
 from .._registry import Node, emit_helper, shaped, sized_by
 
 Attrs = dict[str, Any]
-Builder = relax.BlockBuilder
+Builder: TypeAlias = relax.BlockBuilder
 
 
 def _gather(builder: Builder, attrs: Attrs, data: Node, indices: Node) -> Node:
@@ -83,16 +83,15 @@ def _slice(builder: Builder, attrs: Attrs, data: Node, *bounds: Node) -> Node:
             # Going backwards from before the beginning, ONNX takes the first element; NumPy none.
             start = static(tirx.max(i64(start), -i64(data.ty.shape[axis])))
         key[axis] = slice(start, end, step)
-    if _is_known(data):
-        if all(isinstance(x, int | None) for part in key for x in (part.start, part.stop)):
-            return relax.const(data.value.numpy()[tuple(key)].copy(), data.ty.dtype)
+    if _is_known(data) and all(isinstance(x, int | None) for s in key for x in (s.start, s.stop)):
+        return relax.const(data.value.numpy()[tuple(key)].copy(), data.ty.dtype)
     return index(data, tuple(key))
 
 
 def _dynamic_slice(
     builder: Builder, data: Node, known_axes: list[Any] | None, *bounds: Node
 ) -> Node:
-    starts, ends, axes, steps = (None if x is None else _as_tensor(builder, x) for x in bounds)
+    starts, ends, axes, steps = (_as_tensor(builder, x) for x in bounds)
     count, rank = int(starts.ty.shape[0]), data.ty.ndim
     if axes is None:
         axes, known_axes = relax.const(np.arange(count)), list(range(count))
@@ -124,22 +123,22 @@ def _is_known(node: Any) -> bool:
 def _as_tensor(builder: Builder, node: Node) -> Node:
     if tvm.ir.is_prim_expr(node):
         return builder.normalize(relax.op.reshape(_as_tensor(builder, relax.ShapeExpr([node])), []))
-    is_shape = isinstance(node.ty, relax.ShapeType)
+    is_shape = node is not None and isinstance(node.ty, relax.ShapeType)
     return builder.normalize(relax.op.shape_to_tensor(node)) if is_shape else node
 
 
 CONVERTERS: dict[str, Callable[..., Node]] = {
     "Compress": _compress,
     "Gather": _gather,
-    "GatherElements": lambda _, attrs, *inputs: ours.gather_elements(
-        *inputs, axis=attrs.get("axis", 0)
+    "GatherElements": lambda _, attrs, a, indices: ours.gather_elements(
+        a, indices, attrs.get("axis", 0)
     ),
-    "GatherND": lambda _, attrs, *inputs: ours.gather_nd(
-        *inputs, batch_dims=attrs.get("batch_dims", 0)
-    ),
+    "GatherND": lambda _, attrs, a, indices: ours.gather_nd(a, indices, attrs.get("batch_dims", 0)),
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
-    "ScatterND": lambda _, attrs, *inputs: ours.scatter_nd(*inputs, reduction=_reduction(attrs)),
+    "ScatterND": lambda _, attrs, a, indices, updates: ours.scatter_nd(
+        a, indices, updates, _reduction(attrs)
+    ),
     "Slice": _slice,
     "TensorScatter": _tensor_scatter,
 }

@@ -70,12 +70,12 @@ def _input_lengths(graph: torch.fx.Graph, values: dict[Any, Node]) -> dict[sympy
 def _with_torchs_shape(
     builder: relax.BlockBuilder, result: Node, node: torch.fx.Node, lengths: dict[sympy.Symbol, Any]
 ) -> Node:
-    """PyTorch has proved simpler lengths than a slice's clamped ones, and later nodes expect them."""
+    """PyTorch has proved simpler lengths than a slice's clamped ones, which later nodes expect."""
 
     def translate(length: sympy.Expr) -> Any:
         if length in lengths or length.is_Integer:
             return i64(int(length)) if length.is_Integer else lengths[length]
-        terms = (
+        terms: list[Any] = (
             [translate(term) for term in length.args] if length.is_Add or length.is_Mul else [None]
         )
         if any(term is None for term in terms):

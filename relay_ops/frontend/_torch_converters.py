@@ -1,7 +1,8 @@
 """ATen's indexing operators, as ours. Each takes the builder, then the schema's arguments."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from tvm import relax
 
@@ -11,7 +12,7 @@ from .. import _operators as ours
 from .._keys import index, index_put
 from .._registry import Node
 
-Builder = relax.BlockBuilder
+Builder: TypeAlias = relax.BlockBuilder
 _REDUCTIONS = {"sum": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 _BAG_MODES = ("sum", "mean", "max")
 
@@ -74,9 +75,9 @@ def _cumsum(builder: Builder, a: Node, axis: int, dtype: Any) -> Node:
 def _embedding_bag(
     builder: Builder, table: Node, indices: Node, offsets: Node, *options: Any
 ) -> tuple[Node]:
-    _, mode, _, weights, include_last_offset, padding = (*options, None)[:6]
+    _, mode, _, weights, include_last_offset, padding = options
     reduce, dtype = _BAG_MODES[mode], table.ty.dtype
-    if padding is None or padding < 0:
+    if padding < 0:
         bags = ours.embedding_bag(table, indices, offsets, reduce, weights)
     else:
         # Padding adds nothing, and does not count as a member.
@@ -122,7 +123,7 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "index_add.default": lambda _, *arguments: ours.index_add(*arguments),
     "index_copy.default": lambda _, *arguments: ours.index_copy(*arguments),
     "index_reduce.default": lambda _, *arguments: ours.index_reduce(*arguments),
-    "scatter_add.default": lambda *arguments: _scatter(*arguments, reduce="add"),
+    "scatter_add.default": partial(_scatter, reduce="add"),
     "scatter_reduce.two": _scatter,
     **dict.fromkeys(
         ("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce"), _scatter

@@ -30,7 +30,8 @@ template <typename T> __device__ __forceinline__ void takeput_{name}(T* to, T va
 }}
 """
 _EXCHANGE = """
-template <typename T> __device__ __forceinline__ int takeput_exchange{bits}(T* to, T* seen, T value) {{
+template <typename T>
+__device__ __forceinline__ int takeput_exchange{bits}(T* to, T* seen, T value) {{
   {word} expected, desired;
   memcpy(&expected, seen, sizeof(T));
   memcpy(&desired, &value, sizeof(T));

@@ -28,7 +28,7 @@ def write_function(program: Program, options: Options) -> tirx.PrimFunc:
             checks = [] if options.keep_output else step.checks
             rules.append(_run(device, errors, step, checks, options))
         if program.memory.has_scratch or _scatter.RULES_WITH_SCRATCH.intersection(rules):
-            errors.wait()  # TVM hands freed scratch to the next call, which may be on another stream
+            errors.wait()  # freed scratch goes to the next call, which may be on another stream
     return program.finish(code, rules)
 
 

@@ -117,7 +117,8 @@ def _rows(kernel: Kernel, stage: Map, outer: Axes, tail: Axes) -> None:
             here = substitute([stage.target, stage.value], at | {run.var: step})
             bound = bind_positions(code, here, kernel.flag)
             with every(code, tail[:-1]) as middle:
-                row(*substitute(bound, middle), share is not WHOLE)
+                target, value = substitute(bound, middle)
+                row(target, value, share is not WHOLE)
         _finish(kernel, stage, share)
 
     each = size(tail) * element_work(stage.value, stage.target) + _access_work(tables)
@@ -153,7 +154,8 @@ def _elements(kernel: Kernel, stage: Map) -> None:
     def careful(at: Values, first: Expr, last: Expr) -> None:
         with lines(at) as line, code.between("element", first, last) as step:
             here = substitute([stage.target, stage.value], line | {run.var: step})
-            _store(code, *bind_positions(code, here, kernel.flag), {})
+            target, value = bind_positions(code, here, kernel.flag)
+            _store(code, target, value, {})
 
     def quick(at: Values, cursor: Buffer, last: Expr, parallel: bool, streamed: bool) -> None:
         with (

@@ -1,0 +1,41 @@
+import doctest
+import inspect
+import re
+
+import pytest
+
+import relay_ops
+import takeput
+import topi
+
+from .support.processes import ROOT
+
+PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+
+
+@pytest.mark.parametrize("name", sorted(name for name, text in PAGES.items() if "```pycon" in text))
+def test_examples(name):
+    session = "\n".join(re.findall(r"```pycon\n(.*?)```", PAGES[name], re.S))
+    result = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(session, {}, name, name, 0)
+    )
+    assert result.attempted
+    assert not result.failed
+
+
+@pytest.mark.parametrize("name", sorted(set(topi.__all__) - {"unravel_index"}))
+def test_an_operator_has_the_same_arguments_everywhere(name):
+    def arguments(package):
+        parameters = inspect.signature(getattr(package, name)).parameters.values()
+        return [
+            (x.name, x.kind, x.default)
+            for x in parameters
+            if x.name not in ("out", "deterministic")
+        ]
+
+    assert arguments(relay_ops) == arguments(topi)
+    checked = [
+        (x, kind, "raise" if x == "mode" else default) for x, kind, default in arguments(topi)
+    ]
+    assert arguments(takeput) == checked
+    assert f"`{name}(" in PAGES["operators.md"]
