@@ -55,7 +55,7 @@ def let_gathers_join_reductions(module: tvm.IRModule, context: Any) -> tvm.IRMod
 
 
 def _is_gather_or_layout(call: Node) -> bool:
-    return str(call.args[0].name_hint).startswith((PREFIX, "expand_dims"))
+    return str(call.args[0].name_hint).startswith((PREFIX, "expand_dims", "conform"))
 
 
 @tvm.transform.module_pass(opt_level=0)

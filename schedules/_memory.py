@@ -26,7 +26,7 @@ from topi._expr import (
 from topi._modes import POSITION
 
 from ._fuse import SameLength
-from ._stages import Axes, Axis, Loops, S, Stage, keep_axes, loads
+from ._stages import DIVISIONS, Axes, Axis, Loops, S, Stage, keep_axes, loads, truncating
 
 # What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, a store
 # cannot be marked as streaming, and there are no atomics on a CPU.
@@ -152,6 +152,7 @@ class Memory:
 
     def __init__(self, params: Sequence[Buffer], scratch: Sequence[Buffer]) -> None:
         self._params = [param for param in params if tirx.is_buffer_var(param)]
+        self._scalars = {param for param in params if not tirx.is_buffer_var(param)}
         self._scratch = list(scratch)
         self._flat = {buffer: _flat_alias(buffer) for buffer in (*self._params, *scratch)}
         self._original = {flat: buffer for buffer, flat in self._flat.items()}
@@ -177,16 +178,27 @@ class Memory:
         pairs = zip(buffer.ty.shape, buffer.ty.strides, strict=False)
         return sum((i64(dim) * tirx.abs(i64(step)) for dim, step in pairs), count(flat))
 
+    def _cheaper(self, division: Expr) -> Expr:
+        """Positions and loop variables are not negative."""
+        dividend = division.a
+        while isinstance(dividend, tirx.Div | tirx.Mod):
+            dividend = dividend.a
+        counts = isinstance(dividend, tirx.Var) and dividend not in self._scalars
+        return truncating(division) if counts or is_call(dividend, POSITION) else division
+
     def flatten(self, root: Any) -> Any:
+        def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+            return rewrite(_offset(buffer, indices), DIVISIONS, self._cheaper)
+
         def load(node: Expr) -> Expr:
             flat = self._flat.get(node.source)
-            return node if flat is None else flat[_offset(node.source, node.indices)]
+            return node if flat is None else flat[offset(node.source, node.indices)]
 
         def store(node: Any) -> Any:
             flat = self._flat.get(node.buffer)
             if flat is None:
                 return node
-            return tirx.BufferStore(flat, node.value, [_offset(node.buffer, node.indices)])
+            return tirx.BufferStore(flat, node.value, [offset(node.buffer, node.indices)])
 
         return rewrite(rewrite(root, tvm.ir.TensorLoad, load), tirx.BufferStore, store)
 
@@ -230,20 +242,7 @@ def _offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
         for index, dim in zip(indices, buffer.ty.shape, strict=True):
             offset = _append(offset, i64(dim), i64(index))
     offset += i64(buffer.ty.elem_offset)
-    divisions = (tirx.FloorDiv, tirx.FloorMod)
-    return (
-        rewrite(simplify(offset), divisions, _truncating) if collect(offset, divisions) else offset
-    )
-
-
-def _truncating(division: Expr) -> Expr:
-    """A position is not negative, so its quotient needs no correction towards minus infinity."""
-    dividend = division.a
-    while isinstance(dividend, tirx.Div | tirx.Mod):
-        dividend = dividend.a
-    if not is_call(dividend, POSITION):
-        return division
-    return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, division.b)
+    return simplify(offset) if collect(offset, DIVISIONS) else offset
 
 
 def _append(outer: Expr, dim: Expr, index: Expr) -> Expr:

@@ -20,11 +20,13 @@ from topi._expr import (
     product,
     rewrite,
     substitute,
+    unravel_index,
     uses,
     variable,
 )
 from topi._scatter import COMBINE, accumulator
 
+DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 S = TypeVar("S", bound="Stage")
 
 
@@ -40,6 +42,17 @@ class Axis:
 
 Axes = tuple[Axis, ...]
 Values = dict[Expr, Expr]  # a value for each axis
+
+
+def values_at(axes: Axes, flat: Expr) -> Values:
+    coords = unravel_index(flat, [axis.extent for axis in axes])
+    exact = rewrite(coords, DIVISIONS, truncating)
+    return {axis.var: coord for axis, coord in zip(axes, exact, strict=True)}
+
+
+def truncating(division: Expr) -> Expr:
+    """For a dividend that is not negative. Nested floor divisions lower to exponential code."""
+    return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, division.b)
 
 
 @contextmanager

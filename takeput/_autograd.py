@@ -55,7 +55,6 @@ class _Tracked(torch.autograd.Function):
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, incoming: Array) -> tuple[Array | None, ...]:
         operation, attributes, deterministic = ctx.call
         operands = [*ctx.saved_tensors, incoming]
@@ -75,4 +74,4 @@ def _gradient(operation: Operation, position: int) -> Operation:
         operands, incoming, attributes = arguments[:count], arguments[count], arguments[count + 1 :]
         return Gradient(operation.rule(*operands, *attributes), operands[position], incoming)
 
-    return Operation(operation.name, operation.operands | {"gradient": VALUE}, rule)
+    return Operation(operation.name, operation.operands | {f"gradient_{count}": VALUE}, rule)

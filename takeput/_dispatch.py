@@ -27,6 +27,7 @@ _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _MOVED_AS_THEY_ARE = _INTEGERS | {"float16", "float32", "float64"}
 _ARITHMETIC = _MOVED_AS_THEY_ARE | {"bool", "bfloat16"}
 MAX_LAUNCHES = 4096  # about 4 MB; the kernels behind them are never dropped
+_MAX_RANK = 32  # compilation slows with rank, and NumPy before 2.0 allowed no more
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 _launches: dict[Hashable, Launch] = {}
@@ -86,6 +87,10 @@ def plan_of(operation: Operation, operands: Sequence[Array], attributes: tuple[A
     holder = holder_of(operands[0])
     for operand in operands:
         refuse_objects(operation.name, operand)
+        if operand.ndim > _MAX_RANK:
+            raise ValueError(
+                f"{operation.name}: rank {operand.ndim} is above the limit, {_MAX_RANK}"
+            )
     specs = [Spec(tuple(operand.shape), holder.dtype_name(operand)) for operand in operands]
     return operation.rule(*specs, *attributes)
 

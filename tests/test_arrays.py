@@ -271,3 +271,6 @@ def test_large_results_are_recycled_only_once_dead():
 def test_high_rank():
     a = r(6).reshape((1,) * 30 + (2, 3))
     assert_same(takeput.take(a, [[2]], -1), a.take([[2]], -1))
+    assert_same(takeput.index_fill(a.T, 0, [0], 0), a.T * (a.T % 3 > 0))
+    with pytest.raises(ValueError, match="rank 33 is above the limit, 32"):
+        takeput.take(a[None], [0])

@@ -133,3 +133,10 @@ def test_training_follows_pytorch():
     ours, theirs = np.transpose(train_embedding.train())
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)
     assert ours[-1] < ours[0] / 1000
+
+
+def test_a_second_derivative_refuses_by_name():
+    with pytest.raises(NotImplementedError, match="take: there is no second derivative"):
+        torch.autograd.functional.hessian(
+            lambda a: takeput.take(a, [0]).square().sum(), torch.ones(2)
+        )

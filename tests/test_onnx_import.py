@@ -117,3 +117,21 @@ def test_tvms_importer_is_untouched_and_its_operators_become_ours():
     assert "takeput" not in stock.script()
     with pytest.raises(IndexError, match="take: index 7"):
         takeput.compile(stock)(r(3), A([7]))
+
+
+def test_expand_and_add_stretch_a_dynamic_length_of_one():
+    inputs = {"x": ("int64", ["n"]), "z": ("int64", ["m"])}
+    nodes = [node("Shape", ["x"], ["n"]), node("Expand", ["z", "n"], ["wide"])]
+    nodes += [node("Add", ["x", "z"], ["sum"]), node("Mul", ["wide", "sum"], ["y"])]
+    compiled = takeput.compile(onnx_model(nodes, inputs))
+    for z in (A([3]), r(4)):
+        assert_same(compiled(r(4), z), z * (r(4) + z))
+    with pytest.raises(ValueError, match="must agree differ"):
+        compiled(r(4), r(2))
+
+
+def test_the_last_column_has_a_static_length():
+    constants = {"start": A([-1]), "end": A([2**63 - 1]), "axis": A([1])}
+    nodes = [node("Slice", ["x", *constants], ["last"]), node("Sub", ["x", "last"], ["y"])]
+    compiled = takeput.compile(onnx_model(nodes, {"x": ("int64", ["b", "n"])}, constants))
+    assert_same(compiled(r(6).reshape(2, 3)), A([[-2, -1, 0]] * 2))

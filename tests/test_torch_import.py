@@ -119,3 +119,15 @@ def test_an_unsupported_operator_is_named():
 def test_example_models(example, sizes):
     compiled, reference, arrays = example.prepare(*sizes)
     torch.testing.assert_close(compiled(*arrays), reference(*arrays), rtol=1e-4, atol=1e-4)
+
+
+def test_a_write_to_an_input_is_refused_by_name():
+    with pytest.raises(NotImplementedError, match="writes in place to x"):
+        takeput.compile(exported(lambda x, i, v: x.index_add_(0, i, v) * 2))
+
+
+def test_further_training_leaves_a_compiled_model_alone():
+    layer, ids = torch.nn.Embedding(3, 16), torch.tensor([0, 2])
+    compiled, expected = takeput.compile(torch.export.export(layer, (ids,))), layer(ids).detach()
+    layer.weight.data.zero_()
+    torch.testing.assert_close(compiled(ids), expected)

@@ -18,7 +18,7 @@ def mask_starts(mask: te.Tensor) -> te.Tensor:
         with code.loop("block", blocks, tirx.ForKind.PARALLEL) as block:
             count = code.cell("count", i64(0))
             with code.between("flat", *_block_range(mask, block)) as flat:
-                code.store(count, 0, count[0] + i64(_at(mask, flat)))
+                code.store(count, 0, count[0] + i64(_at(code, mask, flat)))
             code.store(starts, block + 1, count[0])
         with code.loop("once", 1, tirx.ForKind.PARALLEL):
             code.store(starts, 0, i64(0))
@@ -43,7 +43,7 @@ def mask_positions(mask: te.Tensor, starts: te.Tensor, sized: te.Tensor) -> te.T
             # Storing every position and keeping only the true ones avoids a branch on the mask.
             with code.between("flat", *_block_range(mask, block)) as flat, code.when(slot[0] < end):
                 code.store(positions, slot[0], flat)
-                code.store(slot, 0, slot[0] + i64(_at(mask, flat)))
+                code.store(slot, 0, slot[0] + i64(_at(code, mask, flat)))
 
     return extern("mask_positions", [((sized.shape[0],), "int64")], write)
 
@@ -57,5 +57,5 @@ def _block_range(mask: te.Tensor, block: Expr) -> tuple[Expr, Expr]:
     return block << _BLOCK_BITS, tirx.min((block + 1) << _BLOCK_BITS, size)
 
 
-def _at(mask: te.Tensor, flat: Expr) -> Expr:
-    return mask(*unravel_index(flat, shape_of(mask)))
+def _at(code: Code, mask: te.Tensor, flat: Expr) -> Expr:
+    return mask(*unravel_index(code.let("flat", flat), shape_of(mask)))

@@ -125,6 +125,9 @@ class Gradient(Computed):
         super().__init__(shape_of(operand), str(operand.dtype), define)
         self.rule = Rule(plan.rule.name)
 
+    def gradient(self, operand: Operand, incoming: te.Tensor) -> None:
+        raise self.rule.error(NotImplementedError, "there is no second derivative")
+
 
 def operator(rule: Callable[P, Plan]) -> Callable[P, te.Tensor]:
     """Turn a rule into a compute definition. Other layers get the rule back from `rule_of`."""

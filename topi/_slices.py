@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from tvm import te, tirx
 
-from ._expr import Dim, Expr, all_of, i64
+from ._expr import FALSE, Dim, Expr, all_of, equal, i64, simplify
 from ._gather import Read
 from ._key import MAX_AXIS_LENGTH, clamp_bound
 from ._modes import Requirement
 from ._plan import Access, Coords, compute, guarded
-from ._rule import Rule, shape_of, static
+from ._rule import Rule
 
 START, STEP, COUNT = range(3)
 
@@ -76,12 +76,22 @@ def sliced(a: te.Tensor, spans: te.Tensor, sized: te.Tensor, axes: Sequence[int]
 
 
 def conform(a: te.Tensor, shape: Sequence[Dim]) -> te.Tensor:
-    """`a` under the lengths that a model expects of it, which the kernel checks."""
-    rule = Rule("model")
-    rule.same_shapes(
-        shape_of(a), [static(dim) for dim in shape], "two lengths that must agree differ"
-    )
-    return Read(a, Access(rule, tuple(shape), lambda coords: coords)).compute()
+    """`a` broadcast to the lengths that a model expects of it, which the kernel checks."""
+    rule, own = Rule("model"), [i64(dim) for dim in a.shape]
+    wanted = [i64(dim) for dim in shape][len(shape) - len(own) :]
+    stretches = [
+        FALSE if equal(dim, x) else dim.equal(1) for dim, x in zip(own, wanted, strict=True)
+    ]
+    for dim, length, is_one in zip(own, wanted, stretches, strict=True):
+        rule.same(
+            simplify(tirx.Select(is_one, length, dim)), length, "two lengths that must agree differ"
+        )
+
+    def locate(coords: Coords) -> Coords:
+        pairs = zip(stretches, coords[len(coords) - len(own) :], strict=True)
+        return [tirx.Select(is_one, i64(0), coord) for is_one, coord in pairs]
+
+    return Read(a, Access(rule, tuple(shape), locate)).compute()
 
 
 def _pick(choice: Expr, options: Sequence[Expr]) -> Expr:

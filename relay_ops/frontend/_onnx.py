@@ -9,24 +9,13 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from topi._expr import equal, variable
+from topi._expr import equal, is_call, is_constant, variable
 
 from .._registry import Node, conformed, shaped
 from ._onnx_converters import CONVERTERS
 
-_BROADCASTING = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Pow",
-    "Where",
-    "Equal",
-    "Less",
-    "Greater",
-    "And",
-    "Or",
-}
+_BROADCASTING = """Add Sub Mul Div Pow Mod Where Equal Less Greater LessOrEqual GreaterOrEqual
+And Or Xor Min Max Sum Mean"""
 
 
 def convert(model: onnx.ModelProto) -> tvm.IRModule:
@@ -73,9 +62,13 @@ class _Importer(ONNXGraphImporter):
         if name in CONVERTERS and not isinstance(inputs[0], relax.ShapeExpr):
             result = CONVERTERS[name](self.bb, attrs, *inputs)
             return shaped(self.bb, self.bb.normalize(result))
-        if name in _BROADCASTING:
+        if name in _BROADCASTING.split():
             self._unify_lengths(inputs)
-        return super()._convert_operator(name, inputs, attrs, opset)
+        result = super()._convert_operator(name, inputs, attrs, opset)
+        if is_call(result, "relax.broadcast_to") and isinstance(result.args[1], relax.ShapeExpr):
+            # TVM takes a symbolic length to be the wanted one, and reads past the end if it is not.
+            return conformed(self.bb, shaped(self.bb, result.args[0]), result.args[1].values)
+        return result
 
     def _unify_lengths(self, inputs: list[Node]) -> None:
         """Check at run time what Relax cannot prove, such as `min(n, 512) == n` after a slice."""
@@ -88,8 +81,12 @@ class _Importer(ONNXGraphImporter):
             wanted = list(shape)
             for back in range(-len(shape), 0):
                 dims = [other[back] for other in shapes.values() if len(other) >= -back]
-                symbolic = [dim for dim in dims if not isinstance(dim, tirx.IntImm)]
+                wide = (dim for dim in dims if not is_constant(dim, 1))
                 if not isinstance(shape[back], tirx.IntImm):
-                    wanted[back] = min(symbolic, key=lambda dim: not isinstance(dim, tirx.Var))
+                    wanted[back] = min(wide, key=_complexity)
             if not equal(wanted, shape):
                 inputs[k] = conformed(self.bb, inputs[k], wanted)
+
+
+def _complexity(dim: Any) -> int:
+    return 0 if isinstance(dim, tirx.IntImm) else 1 if isinstance(dim, tirx.Var) else 2

@@ -13,8 +13,9 @@ from topi._rule import Rule, static
 
 from .. import _operators as ours
 from .._keys import index
-from .._registry import Node, emit_helper, shaped, sized_by
+from .._registry import Node, conformed, emit_helper, shaped, sized_by
 
+_TO_THE_END = 2**31 - 1  # exporters write int32's or int64's maximum
 Attrs = dict[str, Any]
 Builder: TypeAlias = relax.BlockBuilder
 
@@ -47,7 +48,7 @@ def _tensor_scatter(
         places = relax.op.add(places, relax.op.expand_dims(starts, list(range(1, rank))))
     mode = "wrap" if attrs.get("mode") == b"circular" else "raise"
     return ours.scatter_elements(
-        cache, relax.op.broadcast_to(places, shape), update, axis, mode=mode
+        cache, conformed(builder, builder.emit(places), shape), update, axis, mode=mode
     )
 
 
@@ -85,7 +86,21 @@ def _slice(builder: Builder, attrs: Attrs, data: Node, *bounds: Node) -> Node:
         key[axis] = slice(start, end, step)
     if _is_known(data) and all(isinstance(x, int | None) for s in key for x in (s.start, s.stop)):
         return relax.const(data.value.numpy()[tuple(key)].copy(), data.ty.dtype)
-    return index(data, tuple(key))
+    return index(
+        data,
+        tuple(
+            part for pair in zip(key, data.ty.shape.values, strict=True) for part in _sized(*pair)
+        ),
+    )
+
+
+def _sized(part: slice, length: Any) -> tuple[Any, ...]:
+    """A slice of one element as an integer and a new axis, since later nodes need its static 1."""
+    start, stop = part.start, part.stop
+    if isinstance(length, tirx.IntImm) or not (isinstance(start, int) and isinstance(stop, int)):
+        return (part,)
+    single = (start == 0 and stop == 1) or (start == -1 and stop >= _TO_THE_END)
+    return (start, None) if single and part.step > 0 else (part,)
 
 
 def _dynamic_slice(

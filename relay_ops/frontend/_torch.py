@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.torch import from_exported_program
 
-from topi._expr import i64, product
+from topi._expr import collect, i64, product, rewrite
 
 from .._registry import Node, conformed, shaped
 from ._torch_converters import CONVERTERS
@@ -22,10 +22,15 @@ def convert(program: torch.export.ExportedProgram) -> tvm.IRModule:
     table = torch.export.default_decompositions()
     for operator in [x for x in table if x.__name__ in CONVERTERS]:
         table.pop(operator)
+    program = program.run_decompositions(table)
+    outputs = program.graph_signature.output_specs
+    if written := [str(x.target) for x in outputs if x.kind.name.endswith("MUTATION")]:
+        problem = f"the model writes in place to {', '.join(written)}"
+        raise NotImplementedError(f"from_torch: {problem}; pass state in and return its new value")
     lengths: dict[sympy.Symbol, Any] = {}
     try:
         module = from_exported_program(
-            program.run_decompositions(table),
+            program,
             unwrap_unit_return_tuple=True,
             custom_convert_map={
                 name: _adapt(convert, lengths) for name, convert in CONVERTERS.items()
@@ -37,8 +42,15 @@ def convert(program: torch.export.ExportedProgram) -> tvm.IRModule:
             raise
         raise NotImplementedError(str(error).replace("function types", "operators:")) from None
     # With these bounds, TVM would size every buffer for the longest input that is allowed.
-    module["main"] = module["main"].without_attr("tir_var_upper_bound")
+    module["main"] = _with_own_weights(module["main"].without_attr("tir_var_upper_bound"))
     return module
+
+
+def _with_own_weights(function: relax.Function) -> relax.Function:
+    """TVM's constants share the live module's memory, which further training would change."""
+    constants = dict.fromkeys(collect(function, tvm.ir.GenericConst))
+    copies = {x: tvm.ir.GenericConst(x.value.copyto(tvm.cpu()), x.ty) for x in constants}
+    return rewrite(function, tvm.ir.GenericConst, copies.__getitem__)
 
 
 def _adapt(convert: Callable[..., Node], lengths: dict[sympy.Symbol, Any]) -> Callable[..., Node]:

@@ -8,10 +8,10 @@ import tvm
 from tvm import tirx
 
 from topi._code import Buffer, Code
-from topi._expr import TRUE, Dim, Expr, collect, i64, is_constant, substitute, unravel_index, uses
+from topi._expr import TRUE, Dim, Expr, collect, i64, is_constant, substitute, uses
 
 from .._memory import item_bytes
-from .._stages import Axes, Axis, Values, loads, size
+from .._stages import Axes, Axis, Values, loads, size, values_at
 from ._machine import Machine, shift_down
 
 SHARES = 1024  # work is dealt to threads in this many parts, enough for any core count
@@ -93,11 +93,6 @@ def threads_if(
 def element_work(value: Expr, target: Expr) -> int:
     costly = [x for x in collect(value, tvm.ir.Call) if str(x.ty.dtype).startswith("float")]
     return item_bytes(target) * max(len(loads(value)) // 2, 1) + CALL_WORK * len(costly)
-
-
-def values_at(axes: Axes, flat: Expr) -> Values:
-    coords = unravel_index(flat, [axis.extent for axis in axes])
-    return {axis.var: coord for axis, coord in zip(axes, coords, strict=True)}
 
 
 @contextmanager
