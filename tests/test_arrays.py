@@ -97,7 +97,7 @@ def test_in_place_in_any_layout(layout):
 
 @pytest.mark.parametrize("offset", [4, 16, 36])
 def test_large_results_at_any_alignment(offset, rng):
-    for shape, count in (((999,), 1_200_001), ((999, 12), 100_001)):
+    for shape, count in (((999,), 2_200_001), ((999, 12), 200_001)):
         a, indices = rng.random(shape, np.float32), rng.integers(-3, 999, count)
         out = misaligned(np.zeros((count, *shape[1:]), np.float32), offset)
         assert_same(takeput.take(misaligned(a, offset), indices, 0, out=out), a[indices])

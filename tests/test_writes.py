@@ -139,6 +139,15 @@ def test_a_million_ones(rng):
         assert_same(takeput.put_(np.zeros(16, int), indices, 1, True), np.bincount(indices))
 
 
+@pytest.mark.parametrize("skip", [0, 1])
+def test_rows_replaced_in_bulk(skip, rng):
+    a = np.zeros((90_000, 49), np.float32)[:, skip : 48 + skip]  # only some rows are aligned
+    index, source = rng.integers(-9, 90_009, 60_000), rng.random((60_000, 48), np.float32)
+    expected = np.zeros_like(a)
+    expected[index[index < len(a)]] = source[index < len(a)]
+    assert_same(takeput.index_copy(a, 0, index, source, "fill", out=a), expected)
+
+
 THREAD_SCRIPT = """
 import numpy as np, takeput, tvm
 rng = np.random.default_rng(0)

@@ -21,7 +21,7 @@ from topi._expr import (
 from topi._modes import POSITION
 
 from .._checks import all_inside, bind_positions, positions, unchecked
-from .._memory import address, count, item_bytes, offset_of, stride, total_bytes
+from .._memory import address, item_bytes, offset_of, stride, total_bytes
 from .._stages import Axes, Axis, Map, Values, every, size, split_rows
 from ._loops import (
     ELEMENT_WORK,
@@ -44,9 +44,15 @@ from ._machine import (
     prefetch,
     rows_ahead,
     shift_down,
-    stream,
 )
-from ._rows import beyond_cache, indexed_loads, prefetch_rows, prefetch_streams
+from ._rows import (
+    beyond_cache,
+    indexed_loads,
+    prefetch_rows,
+    prefetch_streams,
+    stream_row,
+    stream_staged,
+)
 
 _BLOCK = 8  # elements whose indices are tested together; one cache line of int64
 _GROUP = 4  # lines that share one load of their indices; more would crowd L1 with their rows
@@ -97,14 +103,11 @@ def _rows(kernel: Kernel, stage: Map, outer: Axes, tail: Axes) -> None:
             write = lambda x: _store(code, target, value, {column.var: x})  # noqa: E731
             vectors(code, i64(0), column.extent, lanes, write, True)
 
-        def streamed() -> None:
-            with code.loop("unit", shift_down(column.extent, unit)) as step:
-                staged = code.array("staged", unit, dtype_of(target))
-                with code.lanes(unit) as lane:
-                    code.store(staged, lane, substitute(value, {column.var: step * unit + lane}))
-                _stream(code, substitute(target, {column.var: step * unit}), staged)
-
-        code.branch(may_stream and streams, streamed, cached)
+        code.branch(
+            may_stream and streams,
+            lambda: stream_row(code, target, value, column),
+            cached,
+        )
 
     def body(share: Share) -> None:
         with (
@@ -169,7 +172,7 @@ def _elements(kernel: Kernel, stage: Map) -> None:
             for lane in range(block):
                 code.store(staged, lane, substitute(value, {run.var: start + lane}))
             if streamed:
-                _stream(code, substitute(target, {run.var: start}), staged)
+                stream_staged(code, substitute(target, {run.var: start}), staged)
                 return
             with code.lanes(block) as lane:
                 _store(code, target, staged[lane], {run.var: start + lane})
@@ -235,11 +238,6 @@ def _streams(kernel: Kernel, stage: Map) -> Expr:
 def _finish(kernel: Kernel, stage: Map, share: Share) -> None:
     if share is not WHOLE and not is_constant(_streams(kernel, stage), 0):
         finish_streaming(kernel.code)
-
-
-def _stream(code: Code, first: Expr, staged: Buffer) -> None:
-    for piece in range(0, int(count(staged)), STREAM_UNIT_BYTES // item_bytes(staged)):
-        stream(code, first.source[offset_of(first) + piece], staged[piece])
 
 
 def _store(code: Code, target: Expr, value: Expr, at: Values) -> None:

@@ -14,8 +14,9 @@ LINE_BYTES = 64
 # A core's own cache, at the small end of current CPUs. A table beyond it is worth a prefetch;
 # one within it is only slowed by the extra instructions.
 PRIVATE_CACHE_BYTES = 512 << 10
-# An output beyond this would evict the shared cache, so it goes straight to memory instead.
-STREAM_BYTES = 4 << 20
+# Output beyond this would not stay in the shared cache beside its source. It goes straight to
+# memory, which spares reading the lines that it replaces.
+STREAM_BYTES = 8 << 20
 STREAM_UNIT_BYTES = 16  # what malloc aligns to, so ordinary arrays qualify
 # Bytes requested ahead of use: memory latency times one core's bandwidth.
 PREFETCH_BYTES = 4096

@@ -26,7 +26,7 @@ from topi._expr import (
 from topi._scatter import combine
 
 from .._checks import all_inside, bind_positions, unchecked
-from .._memory import item_bytes, offset_of, stride
+from .._memory import address, item_bytes, offset_of, stride, total_bytes
 from .._program import Step, scatter_rows
 from .._stages import Axes, Axis, Scatter, Values, every, loads, size
 from ._loops import (
@@ -41,8 +41,15 @@ from ._loops import (
     threads_if,
     vectors,
 )
-from ._machine import Kernel, rows_ahead, shift_down
-from ._rows import beyond_cache, indexed_loads, prefetch_rows, prefetch_streams
+from ._machine import (
+    STREAM_BYTES,
+    STREAM_UNIT_BYTES,
+    Kernel,
+    finish_streaming,
+    rows_ahead,
+    shift_down,
+)
+from ._rows import beyond_cache, indexed_loads, prefetch_rows, prefetch_streams, stream_row
 
 _BATCH = 128  # indices sifted at a time: few enough to fit within the misses under way
 _RING = 256  # room for a batch and for the updates that trail it
@@ -51,6 +58,7 @@ _GRANULE_BYTES = 1024  # destinations are dealt in pieces this large, so threads
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # a multiplier that spreads neighbouring pieces evenly
 _OWNED_ROW_BYTES = 32  # in cache, a narrower row costs less to update than to sift
 _MIN_PRIVATE_EXTENT = 16  # fewer independent slices than this would balance poorly
+_STREAMED_ROW_BYTES = 128  # a narrower row is mostly partial lines, which stream poorly
 _UNROLL = 8
 
 
@@ -134,7 +142,8 @@ class _Nest:
         """Every thread reads all the indices, and keeps those whose destination is its own."""
         code, run = self.kernel.code, self.outer[-1]
         ahead = code.let("ahead", rows_ahead(self.row_bytes) if self.tail else i64(_ELEMENTS_AHEAD))
-        accesses = distinct(self.tables + self._skipped_rows())
+        streams = code.let("streams", self._streams())
+        read = distinct(indexed_loads([self.stage.value]) + self._skipped_rows())
         with runs(code, self.outer, WHOLE) as (at, _, length):
             queue, queued = code.array("queue", _RING, "int64"), code.cell("queued", i64(0))
             with code.loop("batch", shift_down(length + (_BATCH - 1), _BATCH)) as batch:
@@ -148,10 +157,33 @@ class _Nest:
                 with code.between("turn", seen, total + ahead * i64(end.equal(length))) as turn:
                     with code.when(turn < total):
                         coming = code.let("coming", queue[turn & (_RING - 1)])
-                        prefetch_rows(code, accesses, self.tail, at | {run.var: coming})
+                        prefetch_rows(code, read, self.tail, at | {run.var: coming})
+                        with code.when(tirx.Not(streams)):
+                            prefetch_rows(
+                                code,
+                                indexed_loads([self.stage.target]),
+                                self.tail,
+                                at | {run.var: coming},
+                            )
                     with code.when(turn >= ahead):
                         due = code.let("due", queue[(turn - ahead) & (_RING - 1)])
-                        self.update(at | {run.var: due})
+                        self.update(at | {run.var: due}, streams)
+        with code.when(streams):
+            finish_streaming(code)
+
+    def _streams(self) -> Expr:
+        """Whether rows are replaced whole, in bulk and seldom twice, and so need never be read."""
+        target, kernel = self.stage.target, self.kernel
+        if self.stage.combiner != "update" or len(self.tail) != 1 or dtype_of(target) == "bool":
+            return FALSE
+        if not kernel.machine.can_stream or not is_constant(stride(target, self.tail[0].var), 1):
+            return FALSE
+        written, whole = (
+            size(self.outer) * self.row_bytes,
+            (self.row_bytes & (STREAM_UNIT_BYTES - 1)).equal(0),
+        )
+        bulk = tirx.all(written >= STREAM_BYTES, written <= total_bytes(target.source))
+        return all_of([bulk, whole, self.row_bytes >= _STREAMED_ROW_BYTES])
 
     def _skipped_rows(self) -> list[Expr]:
         """Rows of updates: a thread skips through them, which the hardware does not foresee."""
@@ -172,10 +204,19 @@ class _Nest:
         owner = mixed >> tirx.const(65 - SHARES.bit_length(), "uint64")
         return owner - unsigned(share.first) < unsigned(share.last - share.first)
 
-    def update(self, at: Values) -> None:
+    def update(self, at: Values, streams: Expr = FALSE) -> None:
         kernel, stage = self.kernel, self.stage
         here = substitute([stage.target, stage.value, stage.guard], at)
-        self._apply(*bind_positions(kernel.code, here, kernel.flag))
+        target, value, guard = bind_positions(kernel.code, here, kernel.flag)
+        if not is_constant(streams, 0):
+            start = address(substitute(target, {self.tail[0].var: i64(0)}))
+            aligned = (start & (STREAM_UNIT_BYTES - 1)).equal(0)
+            streams = tirx.if_then_else(tirx.all(streams, guard), aligned, False)
+        kernel.code.branch(
+            streams,
+            lambda: stream_row(kernel.code, target, value, self.tail[0]),
+            lambda: self._apply(target, value, guard),
+        )
 
     def _apply(self, target: Expr, value: Expr, guard: Expr) -> None:
         code, combiner = self.kernel.code, self.stage.combiner

@@ -14,7 +14,13 @@ from . import emulate
 
 BACKENDS = ["llvm", "llvm-large", "cuda-forward", "cuda-scrambled"]
 # With these, small arrays take the paths meant for large ones.
-_LARGE = {"PARALLEL_WORK": 0, "STREAM_BYTES": 0, "PRIVATE_CACHE_BYTES": 0, "_MIN_PRIVATE_EXTENT": 3}
+_LARGE = {
+    "PARALLEL_WORK": 0,
+    "STREAM_BYTES": 0,
+    "_STREAMED_ROW_BYTES": 0,
+    "PRIVATE_CACHE_BYTES": 0,
+    "_MIN_PRIVATE_EXTENT": 3,
+}
 _SMALL_GRID = {"THREADS": 4, "MAX_BLOCKS": 3}  # several blocks, and several turns of each
 _caches = defaultdict(lambda: ({}, {}, {}))
 
