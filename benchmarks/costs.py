@@ -13,6 +13,7 @@ import torch
 from tabulate import tabulate
 
 import takeput
+from takeput import _outputs
 
 from . import calls
 from .timing import medians, show
@@ -60,7 +61,7 @@ def _modes(rounds: int) -> list[list[str]]:
         contenders = {mode: calls.ours(row.kind, *arrays, mode=mode) for mode in (*_MODES, "fast")}
         for call in contenders.values():
             call()
-        times = medians(contenders, 3 * rounds)  # the differences are small beside the noise
+        times = medians(contenders, 7 * rounds)  # the differences are small beside the noise
         rows.append([row.name, *(f"{times[mode] / times['fast']:.2f}" for mode in _MODES)])
     return rows
 
@@ -91,7 +92,8 @@ def _memory() -> list[list[str]]:
     for row in ROWS.values():
         call = calls.ours(row.kind, *row.arrays())
         call()
-        ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse freed pages unseen
+        _outputs._spare.clear()  # or the call could reuse freed pages unseen
+        ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before, result = _peak_bytes(), call()
         extra = _peak_bytes() - before - (0 if row.kind in WRITES else np.asarray(result).nbytes)
@@ -121,9 +123,13 @@ def _growth(rounds: int) -> list[list[str]]:
     }
     for name, scale in scales.items():
         pair = [ROWS[name].scaled(scale * factor) for factor in (1, 10)]
-        small, large = medians(
-            dict(enumerate(calls.ours(x.kind, *x.arrays()) for x in pair)), rounds
-        ).values()
+        small, large = (_warm_time(workload, rounds) for workload in pair)
         count = f"{np.prod(pair[0].index_shape):,}"
         rows.append([name, count, show(small), show(large), f"{large / small:.1f}"])
     return rows
+
+
+def _warm_time(workload: Workload, rounds: int) -> float:
+    call = calls.ours(workload.kind, *workload.arrays())
+    call()
+    return medians({0: call}, rounds)[0]
