@@ -10,6 +10,7 @@ from tvm import te, tirx
 
 from topi._code import Buffer, Code
 from topi._expr import (
+    FALSE,
     IF_THEN_ELSE,
     Expr,
     all_of,
@@ -32,7 +33,6 @@ from .._stages import Axes, Axis, Stage, Values, loads, size
 THREADS = 256
 MAX_BLOCKS = 1 << 20  # beyond this each thread takes several turns
 WIDE_BYTES = 16  # the widest access of one thread
-_FALSE = tirx.const(False, "bool")
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,7 @@ def each_variant(
     buffers = distinct(load.source for load in loads(stage.parts()))
     fits = all_of(x < 2**31 for x in (size(axes), *map(device.memory.reach, buffers)))
     lanes = WIDE_BYTES // item_bytes(wide[0]) if wide else 1
-    aligned = _aligned(stage, wide, lanes) if wide else _FALSE
+    aligned = _aligned(stage, wide, lanes) if wide else FALSE
 
     def with_width(narrow: bool) -> None:
         variants = Variant(axes, lanes, narrow), Variant(axes, 1, narrow)
@@ -192,9 +192,7 @@ def _aligned(stage: Stage, wide: Sequence[Expr], lanes: int) -> Expr:
             return (expr & (lanes - 1)).equal(0)
         if isinstance(expr, tirx.Add | tirx.Sub):
             return all_of([multiple(expr.a), multiple(expr.b)])
-        return (
-            any_of([multiple(expr.a), multiple(expr.b)]) if isinstance(expr, tirx.Mul) else _FALSE
-        )
+        return any_of([multiple(expr.a), multiple(expr.b)]) if isinstance(expr, tirx.Mul) else FALSE
 
     rows = (multiple(substitute(offset_of(load), {column.var: i64(0)})) for load in wide)
     pointers = ((address(load.source[0]) & (WIDE_BYTES - 1)).equal(0) for load in wide)

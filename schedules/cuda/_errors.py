@@ -6,7 +6,7 @@ from tvm import tirx
 from tvm.ir import StringImm
 
 from topi._code import Buffer, Code
-from topi._expr import Expr, i64, substitute
+from topi._expr import FALSE, TRUE, Expr, i64, substitute
 from topi._modes import throw
 
 from .._checks import Check, report
@@ -111,7 +111,7 @@ class Errors:
             with code.when(self.noted()):
                 with each_item(code, i64(1)):
                     at = threads.values_at(code, code.let("item", self.notes[0]))
-                    pending = code.cell("pending", tirx.const(True, "bool"))
+                    pending = code.cell("pending", TRUE)
                     with (
                         every(code, ragged, at) as step,
                         code.when(
@@ -120,7 +120,7 @@ class Errors:
                     ):
                         for slot, number in enumerate(check.failure.numbers, 1):
                             code.store(self.notes, slot, substitute(number, at | step))
-                        code.store(pending, 0, tirx.const(False, "bool"))
+                        code.store(pending, 0, FALSE)
                 seen = self._fetch()
                 check.failure.record(code, [seen[slot] for slot in range(1, _NOTES)])
                 code.store(self.failed, 0, i64(1))

@@ -7,7 +7,7 @@ then finds the first offender, which is the same one at any thread count.
 from tvm import tirx
 
 from topi._code import Buffer, Code
-from topi._expr import Expr, i64, substitute
+from topi._expr import FALSE, Expr, i64, substitute
 
 from .._checks import Check, positions
 from .._memory import count, total_bytes
@@ -38,7 +38,7 @@ def survey(kernel: Kernel, check: Check) -> None:
 def cheaper_to_undo(kernel: Kernel, stage: Stage) -> Expr:
     """Whether saving a scatter's whole destination costs less than reading its indices twice."""
     if not isinstance(stage, Scatter) or not kernel.memory.is_compact(stage.target.source):
-        return tirx.const(False, "bool")
+        return FALSE
     destination = stage.target.source
     indices = [load.source for index in positions(stage.target) for load in loads(index.raw)]
     many = sum(map(count, indices), i64(0)) >= total_bytes(destination)

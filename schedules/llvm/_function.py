@@ -5,7 +5,7 @@ from dataclasses import replace
 from tvm import tirx
 
 from topi._code import Buffer, Code, fresh_copy
-from topi._expr import all_of, any_of, dtype_of, i64, is_constant, substitute
+from topi._expr import FALSE, all_of, any_of, dtype_of, i64, is_constant, substitute
 
 from .._checks import Check, report
 from .._memory import count
@@ -36,7 +36,7 @@ def _run_keeping_output(kernel: Kernel, failed: Buffer, steps: list[Step]) -> li
     """Make every check before the first write, or else be ready to put the destination back."""
     code, last = kernel.code, steps[-1].stage if len(steps) == 1 else None
     checks = [check for step in steps for check in step.checks]
-    undo = _errors.cheaper_to_undo(kernel, last) if last and checks else tirx.const(False, "bool")
+    undo = _errors.cheaper_to_undo(kernel, last) if last and checks else FALSE
     for check in checks:
         if check.can_fail_midway:
             with code.when(all_of([failed[0].equal(0), tirx.Not(undo)])):

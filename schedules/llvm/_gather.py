@@ -231,7 +231,7 @@ def _streams(kernel: Kernel, stage: Map) -> Expr:
     out = stage.target.source
     possible = kernel.machine.can_stream and kernel.memory.is_compact(out)
     if not possible or dtype_of(stage.target) == "bool":
-        return tirx.const(False, "bool")
+        return FALSE
     return total_bytes(out) >= STREAM_BYTES
 
 
