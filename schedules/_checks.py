@@ -109,17 +109,33 @@ def without_requirements(root: Any, only: list[Expr] | None = None) -> Any:
 
 
 def bind_positions(
-    code: Code, root: Any, flag: Any = None, read: Callable[[Expr], Expr] = lambda raw: raw
+    code: Code,
+    root: Any,
+    flag: Any = None,
+    read: Callable[[Expr], Expr] = lambda raw: raw,
+    rarely: bool = False,
 ) -> Any:
-    """`root` with each position worked out once. An invalid index sets `flag`, where given."""
-    bound = []
-    for call in calls(root, POSITION):
-        index = Position.of(call)
-        index = replace(index, raw=code.let("index", read(index.raw)))
-        bound.append((call, code.let("position", index.resolved())))
+    """`root` with each position worked out once. An invalid index sets `flag`, where given.
+
+    `rarely` puts the mode's arithmetic behind a branch, which indices in range never take.
+    """
+
+    def resolve(index: Position) -> Expr:
         if flag is not None and index.mode == "raise":
             with code.when(tirx.Not(index.valid())):
                 code.store(flag, 0, i64(1))
+        return index.resolved()
+
+    def bind(call: Expr) -> Expr:
+        index = Position.of(call)
+        index = replace(index, raw=code.let("index", read(index.raw)))
+        if not rarely:
+            return code.let("position", resolve(index))
+        cell = code.cell("position", index.unchecked())
+        code.branch(index.inside(), lambda: None, lambda: code.store(cell, 0, resolve(index)))
+        return code.let("position", cell[0])
+
+    bound = [(call, bind(call)) for call in calls(root, POSITION)]
     return rewrite_calls(root, POSITION, lambda x: next(v for call, v in bound if equal(call, x)))
 
 

@@ -21,6 +21,7 @@ from topi._expr import (
     rewrite,
     simplify,
     substitute,
+    unsigned,
     uses,
 )
 from topi._modes import POSITION
@@ -29,7 +30,8 @@ from ._fuse import SameLength
 from ._stages import DIVISIONS, Axes, Axis, Loops, S, Stage, keep_axes, loads, truncating
 
 # What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, a store
-# cannot be marked as streaming, and there are no atomics on a CPU.
+# cannot be marked as streaming, and there are no atomics on a CPU. Nor can a loop be kept from
+# unrolling, but LLVM will not split one of unknown length around a convergent call.
 _HOST_HELPERS = """
 define i64 @takeput_address(ptr %pointer) {
   %address = ptrtoint ptr %pointer to i64
@@ -44,6 +46,11 @@ define i64 @takeput_claim(ptr %counter, i64 %amount) {
   %before = atomicrmw add ptr %counter, i64 %amount monotonic
   ret i64 %before
 }
+define i32 @takeput_keep_rolled() {
+  call void @llvm.sideeffect() convergent
+  ret i32 0
+}
+declare void @llvm.sideeffect()
 !0 = !{i32 1}
 """
 
@@ -67,6 +74,13 @@ def stride(load: Expr, var: Expr) -> Expr:
 def address(load: Expr) -> Expr:
     """Where a load reads, as an integer. Host code only, inside `host_helpers`."""
     return tirx.call_pure_extern("int64", "takeput_address", tirx.address_of(load))
+
+
+def element_at(code: Code, place: Expr, dtype: str) -> Buffer:
+    """A buffer of the one element that lies at the `address` `place`."""
+    cell = tirx.decl_buffer([i64(1)], dtype, "cell", data_alignment=1, layout=None)
+    code.emit(tirx.DeclBuffer(cell, data=tirx.reinterpret("handle", unsigned(place))))
+    return cell
 
 
 def host_helpers(code: Code) -> Any:

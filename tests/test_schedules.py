@@ -47,7 +47,8 @@ def test_tvms_own_pipeline_takes_a_scheduled_function(name):
     out = np.zeros_like(expected)
     kernel(*arrays, out)
     np.testing.assert_array_equal(out, expected)
-    assert "load ptr, ptr @__TVMBackendAllocWorkspace" not in kernel.mod.inspect_source("ll")
+    allocations = kernel.mod.inspect_source("ll").count("load ptr, ptr @__TVMBackendAllocWorkspace")
+    assert allocations == (2 if name == "scatter" else 0)  # a sort's arrays, and no local ones
 
 
 def test_unknown_loops_and_targets():

@@ -111,6 +111,11 @@ class Code:
             sides.append(_sequence(self._scopes.pop()))
         self.emit(tirx.IfThenElse(condition, *sides))
 
+    def first_of(self, *cases: tuple[Expr, Callable[[], None]]) -> None:
+        """An if/elif chain."""
+        if cases:
+            self.branch(*cases[0], lambda: self.first_of(*cases[1:]))
+
 
 def fresh_copy(body: Stmt) -> Stmt:
     """`body` with variables of its own, so that it can stand in a function more than once."""

@@ -117,9 +117,8 @@ class Position:
         return tirx.Select(self._below_length(position), position, i64(-(self.mode == "fill")))
 
     def guess(self) -> Expr:
-        """A cheap position that is right for valid indices and never off a non-empty axis."""
-        position = self._from_end()
-        return tirx.Select(self._below_length(position), position, i64(0))
+        """A cheap position that is right for indices in range, and never off a non-empty axis."""
+        return tirx.Select(self._below_length(self.raw), self.unchecked(), i64(0))
 
     def valid(self) -> Expr:
         if self.mode == "raise":

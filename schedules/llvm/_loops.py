@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import tvm
 from tvm import tirx
 
-from topi._code import Buffer, Code
+from topi._code import Code
 from topi._expr import TRUE, Dim, Expr, collect, i64, is_constant, substitute, uses
 
-from .._memory import item_bytes
+from .._memory import item_bytes, offset_of
 from .._stages import Axes, Axis, Values, loads, size, values_at
-from ._machine import Machine, shift_down
+from ._machine import Machine, keep_rolled, shift_down
 
 SHARES = 1024  # work is dealt to threads in this many parts, enough for any core count
 # Work is counted in bytes streamed from cache. Below this, about 15 microseconds, a second thread
@@ -54,22 +54,22 @@ def threads(code: Code) -> Iterator[Share]:
             yield Share(code.let("first", first[0]), code.let("last", last[0]))
 
 
+def in_pieces(code: Code, body: Callable[[Share], None]) -> None:
+    """Threads claim the work in pieces, so one that starts late or runs slowly does less."""
+    claimed = code.cell("claimed", i64(0))
+    with threads(code) as fair:
+        piece = code.let("piece", shift_down(fair.last - fair.first + (_PIECES - 1), _PIECES))
+        claim = tirx.call_extern("int64", "takeput_claim", tirx.address_of(claimed[0]), piece)
+        first = code.cell("first", claim)
+        with code.repeat_while(first[0] < SHARES):
+            start = code.let("start", first[0])
+            body(Share(start, code.let("stop", tirx.min(start + piece, SHARES))))
+            code.store(first, 0, claim)
+
+
 def share_out(code: Code, work: Expr, body: Callable[[Share], None]) -> None:
     """Run `body` on all threads, or on this one alone where `work` is small."""
-
-    def parallel() -> None:
-        claimed = code.cell("claimed", i64(0))
-        with threads(code) as fair:
-            # Threads claim the work in pieces, so one that starts late or runs slowly does less.
-            piece = code.let("piece", shift_down(fair.last - fair.first + (_PIECES - 1), _PIECES))
-            claim = tirx.call_extern("int64", "takeput_claim", tirx.address_of(claimed[0]), piece)
-            first = code.cell("first", claim)
-            with code.repeat_while(first[0] < SHARES):
-                start = code.let("start", first[0])
-                body(Share(start, code.let("stop", tirx.min(start + piece, SHARES))))
-                code.store(first, 0, claim)
-
-    threads_if(code, work >= PARALLEL_WORK, parallel, lambda: body(WHOLE))
+    threads_if(code, work >= PARALLEL_WORK, lambda: in_pieces(code, body), lambda: body(WHOLE))
 
 
 def threads_if(
@@ -125,19 +125,12 @@ def runs(code: Code, axes: Axes, share: Share) -> Iterator[tuple[Values, Expr, E
             yield values, first, code.let("last", tirx.min(end - line * length, length))
 
 
-@contextmanager
-def quick_blocks(
-    code: Code, condition: Expr, var: Expr, cursor: Buffer, last: Expr, block: int
-) -> Iterator[Expr]:
-    """Advance `cursor` by whole blocks for as long as `condition` holds at all of their points."""
-    # A chain of well-predicted branches costs less than combining the bits.
+def holds_in_block(condition: Expr, var: Expr, first: Expr, block: int) -> Expr:
+    """A chain of well-predicted branches costs less than combining the bits."""
     ready = TRUE
     for lane in reversed(range(0 if is_constant(condition, 1) else block)):
-        ready = tirx.if_then_else(substitute(condition, {var: cursor[0] + lane}), ready, False)
-    with code.repeat_while(tirx.if_then_else(cursor[0] + block <= last, ready, False)):
-        start = code.let("start", cursor[0])
-        yield start
-        code.store(cursor, 0, start + block)
+        ready = tirx.if_then_else(substitute(condition, {var: first + lane}), ready, False)
+    return ready
 
 
 def holds_along(code: Code, condition: Expr, axis: Axis, first: Dim, last: Expr) -> Expr:
@@ -146,6 +139,10 @@ def holds_along(code: Code, condition: Expr, axis: Axis, first: Dim, last: Expr)
     with code.between("index", first, last) as step:
         code.store(broken, 0, broken[0] | i64(tirx.Not(substitute(condition, {axis.var: step}))))
     return broken[0].equal(0)
+
+
+def store_at(code: Code, target: Expr, value: Expr, at: Values) -> None:
+    code.store(target.source, substitute(offset_of(target), at), substitute(value, at))
 
 
 def lane_count(machine: Machine, root: list[Expr], var: Expr) -> int:
@@ -169,6 +166,7 @@ def vectors(
 
     def singles(begin: Expr) -> None:
         with code.loop("rest", (last - begin) & (half - 1)) as step:
+            keep_rolled(code)
             write(begin + step)
 
     def whole(number: Expr) -> None:

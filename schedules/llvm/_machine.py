@@ -8,7 +8,7 @@ from tvm.target import Target, codegen
 from topi._code import Buffer, Code
 from topi._expr import Expr, i64
 
-from .._memory import Memory, item_bytes, offset_of
+from .._memory import Memory
 
 LINE_BYTES = 64
 # A core's own cache, at the small end of current CPUs. A table beyond it is worth a prefetch;
@@ -21,6 +21,7 @@ STREAM_UNIT_BYTES = 16  # what malloc aligns to, so ordinary arrays qualify
 # Bytes requested ahead of use: memory latency times one core's bandwidth.
 PREFETCH_BYTES = 4096
 PREFETCH_ROWS = 16  # more rows than this ahead outnumber the misses that a core can track
+_PREFETCHED_ROW_BYTES = 16 << 10  # a wider row would be evicted before its turn
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,14 @@ def prefetch(code: Code, load: Expr) -> None:
     code.evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch.p0", address, 0, 3, 1))
 
 
-def prefetch_row(code: Code, first: Expr, length: Expr) -> None:
-    """Request the `length` (at least 1) elements from the load `first` on, a line at a time."""
-    per_line = LINE_BYTES // item_bytes(first)
-    length = tirx.min(length, PREFETCH_BYTES // item_bytes(first))
-    start = code.let("row", offset_of(first))
-    with code.loop("line", shift_down(length + (per_line - 1), per_line)) as line:
-        prefetch(code, first.source[start + line * per_line])
-    prefetch(code, first.source[start + length - 1])  # the row may straddle one more line
-
-
 def rows_ahead(row_bytes: Expr) -> Expr:
-    return tirx.min(tirx.truncdiv(PREFETCH_BYTES, tirx.max(row_bytes, 1)) + 1, PREFETCH_ROWS)
+    rows = tirx.min(tirx.truncdiv(PREFETCH_BYTES, tirx.max(row_bytes, 1)) + 1, PREFETCH_ROWS)
+    return rows * i64(row_bytes <= _PREFETCHED_ROW_BYTES)
+
+
+def keep_rolled(code: Code) -> None:
+    """For a short loop, which unrolling would only give a long preamble and a slow compilation."""
+    code.evaluate(tirx.call_extern("int32", "takeput_keep_rolled"))
 
 
 def shift_down(value: Expr, power_of_two: int) -> Expr:

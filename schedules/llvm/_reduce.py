@@ -1,11 +1,13 @@
 """CPU rules for reductions: bags of gathered rows, and the plain reductions of a model."""
 
 from dataclasses import replace
+from functools import partial
 
 import tvm
 from tvm import tirx
 
 from topi._expr import (
+    TRUE,
     Expr,
     dtype_of,
     i64,
@@ -15,13 +17,12 @@ from topi._expr import (
     rewrite_calls,
     substitute,
     uses,
-    variable,
 )
 from topi._modes import POSITION, Position
 
 from .._checks import bind_positions, positions
 from .._memory import count, item_bytes, offset_of, stride
-from .._stages import Axis, Reduce, Values, every, loads, size
+from .._stages import Reduce, Values, every, loads, size
 from ._loops import (
     MISS_WORK,
     Share,
@@ -29,9 +30,12 @@ from ._loops import (
     points,
     share_out,
 )
-from ._machine import PREFETCH_ROWS, Kernel, shift_down
-from ._rows import indexed_loads, prefetch_rows
+from ._machine import LINE_BYTES, Kernel, keep_rolled, shift_down
+from ._rows import Upcoming, beyond_cache, indexed_loads
 
+_NARROWEST_TILE = 4  # fewer columns go one at a time
+_AHEAD_BYTES = 4096
+_AHEAD_MEMBERS = 32
 _PARTIAL_VECTORS = 4  # independent sums that hide the latency of an addition
 
 
@@ -66,81 +70,84 @@ def _across_columns(kernel: Kernel, stage: Reduce) -> None:
     """Keep a tile of one output row in registers while its inputs stream past."""
     code, (*lead, column) = kernel.code, stage.axes
     lanes, width = kernel.machine.vector_bytes // item_bytes(stage.total), column.extent
-    most = kernel.machine.registers // 2
+    most = lanes * kernel.machine.registers // 2
+    halves = [most >> shift for shift in range(1, (most // _NARROWEST_TILE).bit_length())]
 
-    def tile(at: Values, start: Expr, vectors: int, lanes: int) -> None:
-        totals = code.array("totals", vectors * lanes, dtype_of(stage.total))
+    def tile(at: Values, begin: Expr, end: Expr) -> None:
+        """Two halves that overlap cover any width up to twice their own, in one pass."""
 
-        def each_lane(buffer: Expr, index: Expr | None, value: Expr) -> None:
-            with code.unrolled("vector", vectors) as vector, code.lanes(lanes) as lane:
-                slot = vector * lanes + lane
-                here = at | {column.var: start + slot, stage.total: totals[slot]}
-                code.store(
-                    buffer,
-                    slot if index is None else substitute(index, here),
-                    substitute(value, here),
+        def singly() -> None:
+            with code.between("column", begin, end) as place:
+                _in_registers(kernel, stage, at, [place], 1)
+
+        code.first_of(
+            *(
+                (
+                    end - begin >= half + (half > _NARROWEST_TILE),
+                    partial(_in_registers, kernel, stage, at, [begin, end - half], half),
                 )
-
-        each_lane(totals, None, stage.initial)
-        with every(code, stage.over, at) as step:
-            if stage.over:
-                tile_axis = Axis(variable("column"), i64(vectors * lanes))
-                here = at | step | {column.var: start + tile_axis.var}
-                _prefetch_members(kernel, stage, tile_axis, here)
-            each_lane(
-                totals, None, bind_positions(code, substitute(stage.value, at | step), kernel.flag)
-            )
-        each_lane(stage.target.source, offset_of(stage.target), stage.finish)
-
-    def row(at: Values) -> None:
-        def wide() -> None:
-            with code.loop("tile", shift_down(width, most * lanes)) as step:
-                tile(at, step * (most * lanes), most, lanes)
-            with code.when((width & (most // 2 * lanes)) != 0):
-                tile(at, width & -(most * lanes), most // 2, lanes)
-            # The last tile overlaps the one before it rather than fall back to single elements.
-            rest = width & (most // 2 * lanes - 1)
-            with code.loop("tile", shift_down(rest + (lanes - 1), lanes)) as step:
-                tile(
-                    at,
-                    code.let("start", tirx.min(width - rest + step * lanes, width - lanes)),
-                    1,
-                    lanes,
-                )
-
-        def narrow() -> None:
-            with code.loop("column", width) as step:
-                tile(at, step, 1, 1)
-
-        code.branch(width >= lanes, wide, narrow)
+                for half in halves
+            ),
+            (TRUE, singly),
+        )
 
     def body(share: Share) -> None:
-        with points(code, tuple(lead), share) as at:
-            row(at)
+        with (
+            points(code, tuple(lead), share) as at,
+            code.loop("tile", shift_down(width + (most - 1), most)) as step,
+        ):
+            end = code.let("end", tirx.min((step + 1) * most, width))
+            tile(at, code.let("begin", step * most), end)
 
     share_out(code, _work(stage), body)
 
 
-def _prefetch_members(kernel: Kernel, stage: Reduce, column: Axis, at: Values) -> None:
+def _in_registers(
+    kernel: Kernel, stage: Reduce, at: Values, starts: list[Expr], length: int
+) -> None:
+    """Reduce the `length` columns that follow each of `starts`."""
+    code, column = kernel.code, stage.axes[-1].var
+    totals = [code.array("totals", length, dtype_of(stage.total)) for _ in starts]
+    per_line = LINE_BYTES // item_bytes(stage.target)
+    in_each_line = [starts[0] + line for line in range(0, length + (length >= per_line), per_line)]
+    in_each_line += [starts[-1] + (length - 1 - line) for line in range(0, length, per_line)]
+
+    def store(value: Expr, target: Expr | None = None) -> None:
+        for start, total in zip(starts, totals, strict=True):
+            with code.lanes(length) as lane:
+                here = at | {column: start + lane, stage.total: total[lane]}
+                into = total[lane] if target is None else substitute(target, here)
+                code.store(into.source, offset_of(into), substitute(value, here))
+
+    store(stage.initial)
+    with every(code, stage.over, at) as step:
+        keep_rolled(code)
+        with code.when(beyond_cache(indexed_loads([stage.value]))):
+            upcoming = _later_members(kernel, stage, at | step, 2 * length)
+            for place in in_each_line:
+                upcoming.request({column: place})
+        store(bind_positions(code, substitute(stage.value, at | step), kernel.flag, rarely=True))
+    store(stage.finish, stage.target)
+
+
+def _later_members(kernel: Kernel, stage: Reduce, at: Values, width: int) -> Upcoming:
     """Look ahead in the index array itself, so as to run on into the next bag."""
+    if not stage.over:
+        return Upcoming(kernel.code, [])
     member = stage.over[-1].var
+    ahead = min(_AHEAD_BYTES // (width * item_bytes(stage.target)) + 1, _AHEAD_MEMBERS)
 
     def later(load: Expr) -> Expr:
-        if not uses(load, member):
-            return load
-        if not kernel.memory.is_compact(load.source):
-            return substitute(
-                load, {member: tirx.min(member + PREFETCH_ROWS, stage.over[-1].extent - 1)}
-            )
-        offset = substitute(offset_of(load), {member: member + PREFETCH_ROWS})
-        return load.source[tirx.max(tirx.min(offset, count(load.source) - 1), 0)]
+        if kernel.memory.is_compact(load.source) and is_constant(stride(load, member), 1):
+            return load.source[tirx.min(offset_of(load) + ahead, count(load.source) - 1)]
+        return substitute(load, {member: tirx.min(member + ahead, stage.over[-1].extent - 1)})
 
     def later_position(call: Expr) -> Expr:
         index = Position.of(call)
         return replace(index, raw=rewrite(index.raw, tvm.ir.TensorLoad, later)).marker()
 
     tables = [rewrite_calls(x, POSITION, later_position) for x in indexed_loads([stage.value])]
-    prefetch_rows(kernel.code, list(substitute(tables, at)), (column,), {})
+    return Upcoming.at(kernel.code, tables, at)
 
 
 def _along_rows(kernel: Kernel, stage: Reduce) -> None:
@@ -175,9 +182,9 @@ def _vector_steps(kernel: Kernel, stage: Reduce, at: Values, total: Expr) -> Non
     code, (*outer, run) = kernel.code, stage.over
     lanes = kernel.machine.vector_bytes // item_bytes(stage.total)
     width, extent = lanes * _PARTIAL_VECTORS, substitute(run.extent, at)
-    partial = code.array("partial", width, dtype_of(stage.total))
+    partials = code.array("partial", width, dtype_of(stage.total))
     with code.loop("slot", width) as slot:
-        code.store(partial, slot, total[0])
+        code.store(partials, slot, total[0])
     with every(code, tuple(outer), at) as step:
         value = substitute(stage.value, at | step)
         with (
@@ -186,13 +193,13 @@ def _vector_steps(kernel: Kernel, stage: Reduce, at: Values, total: Expr) -> Non
             code.lanes(lanes) as lane,
         ):
             slot = vector * lanes + lane
-            here = {run.var: block * width + slot, stage.total: partial[slot]}
-            code.store(partial, slot, substitute(value, here))
+            here = {run.var: block * width + slot, stage.total: partials[slot]}
+            code.store(partials, slot, substitute(value, here))
         with code.between("rest", extent & -width, extent) as rest:
             code.store(total, 0, substitute(value, {run.var: rest, stage.total: total[0]}))
     join = type(stage.value)
     for vector in range(1, _PARTIAL_VECTORS):
         with code.lanes(lanes) as lane:
-            code.store(partial, lane, join(partial[lane], partial[vector * lanes + lane]))
+            code.store(partials, lane, join(partials[lane], partials[vector * lanes + lane]))
     with code.unrolled("lane", lanes) as lane:
-        code.store(total, 0, join(total[0], partial[lane]))
+        code.store(total, 0, join(total[0], partials[lane]))

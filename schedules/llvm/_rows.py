@@ -1,10 +1,16 @@
 """Rows on their way through memory: requested early, and streamed out."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
 from tvm import tirx
 
 from topi._code import Buffer, Code
 from topi._expr import (
+    FALSE,
+    TRUE,
     Expr,
+    all_of,
     any_of,
     calls,
     distinct,
@@ -13,22 +19,29 @@ from topi._expr import (
     is_constant,
     rewrite_calls,
     substitute,
+    uses,
 )
 from topi._modes import POSITION, Position
 
+from .._checks import positions
 from .._memory import count, item_bytes, offset_of, stride, total_bytes
-from .._stages import Axes, Axis, Values, loads
+from .._stages import Axis, Values, loads
+from ._loops import ELEMENT_WORK, MISS_WORK, vectors
 from ._machine import (
+    LINE_BYTES,
     PRIVATE_CACHE_BYTES,
+    STREAM_BYTES,
     STREAM_UNIT_BYTES,
     Kernel,
+    keep_rolled,
     prefetch,
-    prefetch_row,
     shift_down,
     stream,
 )
 
-_STREAM_AHEAD_BYTES = 2048  # the hardware follows a stream poorly between random accesses
+# The hardware follows a stream poorly between random accesses. This much keeps the requests clear
+# of the stretch of indices that is tested next.
+_STREAM_AHEAD_BYTES = 4096
 
 
 def indexed_loads(root: list[Expr]) -> list[Expr]:
@@ -39,16 +52,44 @@ def beyond_cache(accesses: list[Expr]) -> Expr:
     return any_of(total_bytes(load.source) > PRIVATE_CACHE_BYTES for load in accesses)
 
 
-def prefetch_rows(code: Code, accesses: list[Expr], tail: Axes, at: Values) -> None:
-    """Request the rows that `accesses` will touch at the point `at`, if their table is far."""
-    start = at | {axis.var: i64(0) for axis in tail}
-    for load in accesses:
-        first = rewrite_calls(substitute(load, start), POSITION, lambda x: Position.of(x).guess())
-        with code.when(beyond_cache([load])):
-            if tail and is_constant(stride(load, tail[-1].var), 1):
-                prefetch_row(code, first, tail[-1].extent)
-            else:
-                prefetch(code, first)
+def access_work(tables: list[Expr]) -> Expr:
+    far = beyond_cache(tables)
+    if isinstance(far, tirx.IntImm):
+        return i64(MISS_WORK if int(far) else ELEMENT_WORK)
+    return tirx.Select(far, i64(MISS_WORK), i64(ELEMENT_WORK))
+
+
+def streams_to(kernel: Kernel, target: Expr) -> Expr:
+    """Whether an output that is written whole should go around the caches."""
+    possible = kernel.machine.can_stream and kernel.memory.is_compact(target.source)
+    if not possible or dtype_of(target) == "bool":
+        return FALSE
+    return total_bytes(target.source) >= STREAM_BYTES
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    """What a later turn will touch, and is worth requesting now."""
+
+    code: Code
+    accesses: list[Expr]
+    exists: Expr = TRUE
+
+    @staticmethod
+    def at(code: Code, accesses: list[Expr], point: Values) -> "Upcoming":
+        # Every other mode has raised by now if its axis is empty.
+        lengths = [index.length for index in positions(accesses) if index.mode == "fill"]
+        guess = lambda call: code.let("guess", Position.of(call).guess())  # noqa: E731
+        guessed = [rewrite_calls(substitute(load, point), POSITION, guess) for load in accesses]
+        return Upcoming(code, guessed, all_of(length > 0 for length in lengths))
+
+    def within(self, values: Values) -> "Upcoming":
+        return replace(self, accesses=list(substitute(self.accesses, values)))
+
+    def request(self, values: Values) -> None:
+        with self.code.when(self.exists):
+            for load in self.within(values).accesses:
+                prefetch(self.code, load)
 
 
 def prefetch_streams(kernel: Kernel, root: list[Expr], var: Expr, at: Expr) -> None:
@@ -60,14 +101,82 @@ def prefetch_streams(kernel: Kernel, root: list[Expr], var: Expr, at: Expr) -> N
             prefetch(kernel.code, load.source[tirx.min(ahead, count(load.source) - 1)])
 
 
-def stream_row(code: Code, target: Expr, value: Expr, column: Axis) -> None:
-    """Write a row around the caches. Its address and its length are whole streaming units."""
-    unit = STREAM_UNIT_BYTES // item_bytes(target)
-    with code.loop("unit", shift_down(column.extent, unit)) as step:
-        staged = code.array("staged", unit, dtype_of(target))
-        with code.lanes(unit) as lane:
-            code.store(staged, lane, substitute(value, {column.var: step * unit + lane}))
-        stream_staged(code, substitute(target, {column.var: step * unit}), staged)
+@dataclass(frozen=True)
+class Row:
+    """One row of work, done a cache line at a time. Each line requests its like in later rows.
+
+    Requesting whole rows instead would leave the core's queue of misses full and empty by turns.
+    """
+
+    kernel: Kernel
+    column: Axis
+    target: Expr
+    value: Expr
+    upcoming: Upcoming
+
+    def within(self, values: Values) -> "Row":
+        target, value = substitute([self.target, self.value], values)
+        return replace(self, target=target, value=value, upcoming=self.upcoming.within(values))
+
+    def write(self, combine: Callable[[Expr, Expr], Expr] | None = None) -> None:
+        """Store `value`, or `combine(target, value)`."""
+        overlap = combine is None  # writing an element twice is then harmless
+        code, extent = self.kernel.code, self.column.extent
+        lanes = self.kernel.machine.vector_bytes // self._widest
+        per_line = LINE_BYTES // self._widest
+
+        def element(place: Expr) -> None:
+            old, new = substitute([self.target, self.value], {self.column.var: place})
+            code.store(old.source, offset_of(old), combine(old, new) if combine else new)
+
+        def line(start: Expr) -> None:
+            with code.lanes(per_line) as lane:
+                element(start + lane)
+
+        def rest(start: Expr) -> None:
+            vectors(code, start, extent, lanes, element, overlap)
+
+        def overlapping_rest(start: Expr) -> None:
+            code.branch(start > 0, lambda: line(extent - per_line), lambda: rest(i64(0)))
+
+        self._by_lines(per_line, line, overlapping_rest if overlap else rest)
+
+    def stream(self) -> None:
+        """Store `value` around the caches. The row's address and length are whole units."""
+        code, var = self.kernel.code, self.column.var
+        unit = STREAM_UNIT_BYTES // item_bytes(self.target)
+        per_line = max(LINE_BYTES // self._widest, unit)
+
+        def piece(start: Expr, length: int = per_line) -> None:
+            staged = code.array("staged", length, dtype_of(self.target))
+            with code.lanes(length) as lane:
+                code.store(staged, lane, substitute(self.value, {var: start + lane}))
+            stream_staged(code, substitute(self.target, {var: start}), staged)
+
+        def rest(start: Expr) -> None:
+            with code.loop("unit", shift_down(self.column.extent & (per_line - 1), unit)) as step:
+                keep_rolled(code)
+                piece(start + step * unit, unit)
+
+        self._by_lines(per_line, piece, rest)
+
+    @property
+    def _widest(self) -> int:
+        moving = (x for x in loads([self.target, self.value]) if uses(x, self.column.var))
+        return max(map(item_bytes, moving))
+
+    def _by_lines(
+        self, per_line: int, line: Callable[[Expr], None], rest: Callable[[Expr], None]
+    ) -> None:
+        code, var, extent = self.kernel.code, self.column.var, self.column.extent
+        with code.loop("line", shift_down(extent, per_line)) as step:
+            keep_rolled(code)
+            self.upcoming.request({var: step * per_line})
+            line(step * per_line)
+        with code.when((extent & (per_line - 1)) != 0):
+            self.upcoming.request({var: extent & -per_line})
+            rest(extent & -per_line)
+        self.upcoming.request({var: extent - 1})  # a row may straddle one more line
 
 
 def stream_staged(code: Code, first: Expr, staged: Buffer) -> None:

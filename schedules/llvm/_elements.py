@@ -1,0 +1,195 @@
+"""The CPU rule for gathers of single elements.
+
+Stretches whose indices are all in range skip the mode's arithmetic, so every mode is fast.
+"""
+
+from tvm import tirx
+
+from topi._code import Buffer, Code
+from topi._expr import (
+    FALSE,
+    Expr,
+    all_of,
+    any_of,
+    dtype_of,
+    i64,
+    is_constant,
+    rewrite_calls,
+    substitute,
+    unsigned,
+    uses,
+)
+from topi._modes import POSITION, Position
+
+from .._checks import all_inside, bind_positions, positions, unchecked
+from .._memory import address, item_bytes, stride
+from .._stages import Axis, Map, Values, size
+from ._loops import WHOLE, Share, element_work, holds_along, runs, share_out, store_at
+from ._machine import (
+    PRIVATE_CACHE_BYTES,
+    STREAM_UNIT_BYTES,
+    Kernel,
+    finish_streaming,
+    keep_rolled,
+    prefetch,
+    shift_down,
+)
+from ._rows import Upcoming, access_work, indexed_loads, prefetch_streams, stream_staged, streams_to
+
+_BLOCK = 8  # elements gathered into one vector; one cache line of int64 indices
+_GROUP = 4  # lines that share one load of their indices; more would crowd L1 with their rows
+_STRETCH = 256  # indices tested together, and done singly where one of them is out of range
+_ELEMENTS_AHEAD = 96  # enough to keep a core's misses going even where most elements hit
+
+
+def schedule(kernel: Kernel, stage: Map) -> None:
+    *lead, _ = stage.axes
+    raws = [index.raw for index in positions(stage.value)]
+    each = element_work(stage.value, stage.target) + access_work(indexed_loads([stage.value]))
+    shared = lead and not any(uses(raws, axis.var) for axis in lead)
+    (_in_groups if shared else _in_stretches)(kernel, stage, size(stage.axes) * each)
+
+
+def _in_stretches(kernel: Kernel, stage: Map, work: Expr) -> None:
+    code, run = kernel.code, stage.axes[-1]
+    block = max(_BLOCK, STREAM_UNIT_BYTES // item_bytes(stage.target))
+
+    def quick(at: Values, start: Expr, large: bool, streams: Expr) -> None:
+        if large:
+            _request(kernel, stage, at, start, block, 1)
+        first = at | {run.var: start}
+        staged = _gather(code, stage, first, block)
+        code.branch(
+            streams,
+            lambda: stream_staged(code, substitute(stage.target, first), staged),
+            lambda: _store(code, stage, first, staged, block),
+        )
+
+    def sweep(at: Values, first: Expr, last: Expr, large: bool, streams: Expr) -> None:
+        head = i64(0)
+        if not is_constant(streams, 0):  # streaming stores must be aligned
+            origin = address(substitute(stage.target, at | {run.var: first}))
+            head = -shift_down(origin, item_bytes(stage.target)) & (block - 1) & -i64(streams)
+        cursor, stop = code.cell("cursor", first), code.cell("stop", first + head)
+        with code.repeat_while(cursor[0] < last):
+            begin, end = code.let("begin", cursor[0]), code.let("end", tirx.min(stop[0], last))
+            _careful(kernel, stage, at, begin, end)
+            length = code.let("length", tirx.min(last - end, _STRETCH) & -block)
+            here = positions(substitute(stage.value, at))
+            inside = code.let("inside", _all_inside(code, here, run.var, end, length))
+            with code.loop("block", shift_down(length, block) * i64(inside)) as step:
+                keep_rolled(code)
+                quick(at, end + step * block, large, streams)
+            code.store(cursor, 0, end + length * i64(inside))
+            code.store(stop, 0, tirx.Select(length > 0, end + length, last))
+
+    def body(share: Share) -> None:
+        large = share is not WHOLE
+        streams = code.let("streams", streams_to(kernel, stage.target)) if large else FALSE
+        with runs(code, stage.axes, share) as (at, first, last):
+            sweep(at, first, last, large, streams)
+        with code.when(streams):
+            finish_streaming(code)
+
+    share_out(code, work, body)
+
+
+def _in_groups(kernel: Kernel, stage: Map, work: Expr) -> None:
+    """Lines that share their indices test them once, and go in groups that load them once."""
+    code, (*outer, line, run) = kernel.code, stage.axes
+    inside = code.let("inside", holds_along(code, all_inside(stage.value), run, 0, run.extent))
+    groups = Axis(line.var, shift_down(line.extent + (_GROUP - 1), _GROUP))
+    block = max(_BLOCK // 2, STREAM_UNIT_BYTES // item_bytes(stage.target))
+
+    def blocks(at: Values, first: Expr, count: Expr, lines: int, large: bool) -> None:
+        with code.loop("block", count) as step:
+            keep_rolled(code)
+            start = first + step * block
+            points = [at | {line.var: at[line.var] + k, run.var: start} for k in range(lines)]
+            staged = [_gather(code, stage, point, block) for point in points]
+            for point, elements in zip(points, staged, strict=True):
+                if large:
+                    _request(kernel, stage, point, start, block, _GROUP)
+                _store(code, stage, point, elements, block)
+
+    def body(share: Share) -> None:
+        large = share is not WHOLE
+        with runs(code, (*outer, groups, run), share) as (at, first, last):
+            top = code.let("top", at[line.var] * _GROUP)
+            lines = code.let("lines", tirx.min(line.extent - top, _GROUP))
+            count = code.let("count", shift_down(last - first, block) * i64(inside))
+            with code.when(lines.equal(_GROUP)):
+                blocks(at | {line.var: top}, first, count, _GROUP, large)
+            with code.between("line", top, top + lines) as each:
+                with code.when(lines < _GROUP):
+                    blocks(at | {line.var: each}, first, count, 1, large)
+                _careful(kernel, stage, at | {line.var: each}, first + count * block, last)
+
+    share_out(code, work, body)
+
+
+def _all_inside(code: Code, indices: list[Position], var: Expr, first: Expr, length: Expr) -> Expr:
+    """Whether `indices` need nothing of their modes, over `length`: a whole number of blocks.
+
+    Vectors have a quick unsigned maximum of 32 bits, but not of 64. So each half of an index gets
+    its own, which is exact below 2**32 and beyond it only too careful.
+    """
+    halves, every_lane = f"uint32x{2 * _BLOCK}", tirx.Ramp(i64(0), i64(1), _BLOCK)
+    verdicts = []
+    for index in (x for x in indices if not is_constant(x.inside(), 1)):
+        top, staged = (code.array(name, _BLOCK, "uint64") for name in ("top", "indices"))
+        with code.lanes(_BLOCK) as lane:
+            code.store(top, lane, unsigned(0))
+        with code.loop("block", shift_down(length, _BLOCK)) as step:
+            with code.lanes(_BLOCK) as lane:
+                raw = substitute(index.raw, {var: first + step * _BLOCK + lane})
+                code.store(staged, lane, unsigned(raw))
+            larger = tirx.max(*(tirx.reinterpret(halves, x[every_lane]) for x in (top, staged)))
+            code.store(top, [every_lane], tirx.reinterpret(f"uint64x{_BLOCK}", larger))
+        verdicts += [top[lane] < unsigned(index.length) for lane in range(_BLOCK)]
+    return all_of(verdicts)
+
+
+def _careful(kernel: Kernel, stage: Map, at: Values, first: Expr, last: Expr) -> None:
+    code = kernel.code
+    with code.between("element", first, last) as step:
+        keep_rolled(code)
+        here = substitute([stage.target, stage.value], at | {stage.axes[-1].var: step})
+        store_at(code, *bind_positions(code, here, kernel.flag), {})
+
+
+def _gather(code: Code, stage: Map, first: Values, block: int) -> Buffer:
+    """The values of a block whose indices are in range."""
+    run, value = stage.axes[-1].var, unchecked(stage.value)
+    staged = code.array("staged", block, dtype_of(stage.target))
+    for lane in range(block):
+        code.store(staged, lane, substitute(value, first | {run: first[run] + lane}))
+    return staged
+
+
+def _store(code: Code, stage: Map, first: Values, staged: Buffer, block: int) -> None:
+    run = stage.axes[-1].var
+    with code.lanes(block) as lane:
+        store_at(code, stage.target, staged[lane], first | {run: first[run] + lane})
+
+
+def _request(kernel: Kernel, stage: Map, at: Values, start: Expr, block: int, lines: int) -> None:
+    """Prefetch what lies ahead of a block: indices, and then far elements or the next near row."""
+    code, (*lead, run) = kernel.code, stage.axes
+    at = {var: value for var, value in at.items() if not var.same_as(run.var)}
+    raws = [index.raw for index in positions(stage.value)]
+    if lines == 1:
+        prefetch_streams(kernel, substitute(raws, at), run.var, start)
+    for load in indexed_loads([stage.value]):
+        index, *more = indices = positions(load)
+        sweep = rewrite_calls(load, POSITION, lambda call: run.var)
+        own_row = lead and uses(sweep, lead[-1].var) and is_constant(stride(sweep, run.var), 1)
+        if own_row and not more and index.mode != "fill":  # whose axis may be empty
+            following = tirx.min(at[lead[-1].var] + lines, lead[-1].extent - 1)
+            place = tirx.min(start, index.length - 1)
+            prefetch(code, substitute(sweep, at | {lead[-1].var: following, run.var: place}))
+        far = any_of(x.length * item_bytes(load) > PRIVATE_CACHE_BYTES for x in indices)
+        with code.when(lines == 1 and far):
+            later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - block))
+            with code.unrolled("lane", block) as lane:
+                Upcoming.at(code, [load], at | {run.var: later + lane}).request({})

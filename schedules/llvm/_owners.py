@@ -1,0 +1,122 @@
+"""Parallel scatters in which every thread reads all the indices, and keeps its own destinations."""
+
+from tvm import tirx
+
+from topi._expr import Expr, dtype_of, i64, substitute, unsigned
+
+from .._checks import all_inside, bind_positions, unchecked
+from .._memory import address, element_at, item_bytes, offset_of
+from .._stages import Values, every
+from ._loops import SHARES, Share, holds_in_block
+from ._machine import prefetch, rows_ahead, shift_down
+from ._rows import Upcoming, indexed_loads, prefetch_streams
+from ._updates import Updates
+
+_BATCH = 128  # indices sifted at a time: few enough to fit within the misses under way
+_RING = 256  # room for a batch and for the updates that trail it
+_GRANULE_BYTES = 1024  # threads share few lines, and seldom does one get all the busy rows
+# Each thread owns one part of every stripe of elements. Long parts stay clear of each other's
+# hardware prefetch, and a skew does no harm where every thread handles every update.
+_STRIPE_BYTES = 512 << 10
+_DELAY = 128  # updates between an element's request and its turn, other threads' included
+_BLOCK = 8  # one cache line of int64 indices
+
+
+def sift(updates: Updates, share: Share) -> None:
+    """Queue this thread's updates, and apply each some turns after requesting what it touches."""
+    code, stage, (*lead, run) = updates.kernel.code, updates.stage, updates.outer
+    ahead = code.let("ahead", rows_ahead(updates.row_bytes))
+    touched = updates.sources + indexed_loads([stage.target])
+    with every(code, tuple(lead)) as at:
+        queue, queued = code.array("queue", _RING, "int64"), code.cell("queued", i64(0))
+        done = code.cell("done", i64(0))
+
+        def point(turn: Expr) -> Values:
+            return at | {run.var: code.let("update", queue[turn & (_RING - 1)])}
+
+        with code.loop("batch", shift_down(run.extent + (_BATCH - 1), _BATCH)) as batch:
+            end = code.let("end", tirx.min((batch + 1) * _BATCH, run.extent))
+            with code.between("sift", batch * _BATCH, end) as step:
+                # An index that `fill` drops has no address, and any one thread may drop it.
+                start = substitute(updates.row_start(stage.target), at | {run.var: step})
+                owner = updates.share_of(bind_positions(code, start, rarely=True), _GRANULE_BYTES)
+                mine = unsigned(owner - share.first) < unsigned(share.last - share.first)
+                code.store(queue, queued[0] & (_RING - 1), step)
+                code.store(queued, 0, queued[0] + i64(mine))
+            total = code.let("total", queued[0])
+            with code.repeat_while(done[0] < total - ahead * i64(end < run.extent)):
+                turn = code.let("turn", done[0])
+                upcoming = Upcoming.at(code, touched, point(tirx.min(turn + ahead, total - 1)))
+                updates.apply(*updates.bound(point(turn)), upcoming)
+                code.store(done, 0, turn + 1)
+
+
+def redirect(updates: Updates, share: Share) -> None:
+    """Apply every update of an element after a delay; those of other threads, to a spare cell.
+
+    With no branch and no batches, the requests for destinations never let up.
+    """
+    kernel, stage, (*lead, run) = updates.kernel, updates.stage, updates.outer
+    code, dtype = kernel.code, dtype_of(stage.target)
+    spare, places = code.array("spare", _BLOCK, dtype), code.array("places", _DELAY, "int64")
+    values, nothing = code.array("values", _DELAY, dtype_of(stage.value)), _zero(stage.value)
+    with code.loop("slot", _DELAY) as slot:
+        code.store(spare, slot & (_BLOCK - 1), _zero(stage.target))
+        code.store(places, slot, address(spare[slot & (_BLOCK - 1)]))
+        code.store(values, slot, nothing)
+    oldest = code.cell("oldest", i64(0))
+
+    def apply_oldest() -> Expr:
+        slots = code.let("slots", oldest[0])
+        with code.unrolled("lane", _BLOCK) as lane:
+            cell = element_at(code, places[slots + lane], dtype)
+            code.store(cell, 0, updates.combined(cell[0], values[slots + lane]))
+        code.store(oldest, 0, (slots + _BLOCK) & (_DELAY - 1))
+        return slots
+
+    def delay(slots: Expr, lane: Expr, target: Expr, value: Expr, guard: Expr) -> None:
+        mine = tirx.all(guard, _owns_stripe(share, target))
+        place = code.let("place", tirx.Select(mine, address(target), address(spare[lane])))
+        code.store(places, slots + lane, place)
+        code.store(values, slots + lane, tirx.if_then_else(guard, value, nothing))
+        prefetch(code, element_at(code, place, dtype)[0])
+
+    with (
+        every(code, tuple(lead)) as at,
+        code.loop("block", shift_down(run.extent + (_BLOCK - 1), _BLOCK)) as block,
+    ):
+        # The first block is the short one.
+        first = code.let("first", block * _BLOCK - (-run.extent & (_BLOCK - 1)))
+        slots = apply_oldest()
+        parts = substitute([stage.target, stage.value, stage.guard], at)
+        prefetch_streams(kernel, parts, run.var, first)
+
+        def quick() -> None:
+            with code.unrolled("lane", _BLOCK) as lane:
+                delay(slots, lane, *unchecked(substitute(parts, {run.var: first + lane})))
+
+        def careful() -> None:
+            with code.loop("lane", _BLOCK) as lane:
+                step = code.let("update", tirx.max(first + lane, 0))
+                target, value, guard = updates.bound(at | {run.var: step})
+                delay(slots, lane, target, value, tirx.all(guard, first + lane >= 0))
+
+        ready = holds_in_block(all_inside(parts), run.var, first, _BLOCK)
+        code.branch(tirx.if_then_else(first >= 0, ready, False), quick, careful)
+    with code.loop("drain", _DELAY // _BLOCK):
+        apply_oldest()
+
+
+def _owns_stripe(share: Share, target: Expr) -> Expr:
+    """Whether `target` is in this thread's part of each stripe of the destination."""
+    # Scaled to fill 64 bits, both a stripe and the SHARES wrap around by themselves.
+    place = unsigned(offset_of(target)) * ((1 << 64) // _STRIPE_BYTES * item_bytes(target))
+    per_share = (1 << 64) // SHARES
+    return (
+        place - unsigned(share.first) * per_share
+        <= unsigned(share.last - share.first) * per_share - 1
+    )
+
+
+def _zero(like: Expr) -> Expr:
+    return tirx.const(0, dtype_of(like))

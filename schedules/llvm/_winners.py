@@ -1,0 +1,99 @@
+"""A parallel scatter for rows that are replaced.
+
+Only the last update of a row matters. Once those are known, they cannot conflict, and each thread
+takes a stretch of them, whose values it reads in order.
+"""
+
+from tvm import tirx
+
+from topi._code import Buffer
+from topi._expr import FALSE, TRUE, Expr, all_of, dtype_of, i64, is_constant, substitute
+
+from .._checks import bind_positions
+from .._memory import address, stride
+from ._loops import Share, in_pieces
+from ._machine import STREAM_BYTES, STREAM_UNIT_BYTES, finish_streaming, rows_ahead, shift_down
+from ._rows import Row, Upcoming, indexed_loads
+from ._updates import Updates
+
+_WORD_BITS = 64
+_STREAMED_ROW_BYTES = 128  # a narrower row is mostly partial lines, which stream poorly
+
+
+def pays(updates: Updates, row_count: Expr) -> Expr:
+    """Whether clearing a bit for each destination row costs little beside the updates."""
+    if updates.stage.combiner != "update" or len(updates.outer) != 1 or not updates.tail:
+        return FALSE
+    return row_count <= updates.outer[0].extent * updates.row_bytes
+
+
+def scatter(updates: Updates, row_number: Expr, row_count: Expr) -> None:
+    code, stage, (run,) = updates.kernel.code, updates.stage, updates.outer
+    winners, first = _find(updates, row_number, row_count)
+    streams = code.let("streams", _streams(updates, run.extent - first))
+    ahead = code.let("ahead", rows_ahead(updates.row_bytes))
+
+    def replace_row(turn: Expr) -> None:
+        later = {run.var: code.let("later", winners[tirx.min(turn + ahead, run.extent - 1)])}
+        here = {run.var: code.let("update", winners[turn])}
+        target, value = bind_positions(code, substitute([stage.target, stage.value], here))
+
+        def upcoming(*accesses: Expr) -> Upcoming:
+            return Upcoming.at(code, indexed_loads(list(accesses)), later)
+
+        start = address(target.source[updates.row_start(target)])
+        code.branch(
+            tirx.all(streams, (start & (STREAM_UNIT_BYTES - 1)).equal(0)),
+            lambda: updates.each_row(target, value, upcoming(stage.value), Row.stream),
+            lambda: updates.apply(target, value, TRUE, upcoming(stage.value, stage.target)),
+        )
+
+    def body(share: Share) -> None:
+        with code.between("turn", *share.of(code, run.extent - first)) as turn:
+            replace_row(first + turn)
+        with code.when(streams):
+            finish_streaming(code)
+
+    in_pieces(code, body)
+
+
+def _find(updates: Updates, row_number: Expr, row_count: Expr) -> tuple[Buffer, Expr]:
+    """The last update of each row, in order, in an array from some place to its end."""
+    kernel, stage, (run,) = updates.kernel, updates.stage, updates.outer
+    code, words = kernel.code, shift_down(row_count + (_WORD_BITS - 1), _WORD_BITS)
+    seen = code.array("seen", words, "uint64", "global")
+    winners, first = (
+        code.array("winners", run.extent, "int64", "global"),
+        code.cell("first", run.extent),
+    )
+    with code.loop("word", words) as word:
+        code.store(seen, word, tirx.const(0, "uint64"))
+    with code.loop("back", run.extent) as back:
+        step = code.let("update", run.extent - 1 - back)
+        here = substitute([row_number, stage.guard, stage.value], {run.var: step})
+        row, guard, _ = bind_positions(code, here, kernel.flag)
+        with code.when(guard):
+            word = code.let("word", shift_down(row, _WORD_BITS))
+            bit = code.let(
+                "bit", tirx.const(1, "uint64") << (row & (_WORD_BITS - 1)).astype("uint64")
+            )
+            code.store(winners, first[0] - 1, step)
+            code.store(first, 0, first[0] - i64((seen[word] & bit).equal(0)))
+            code.store(seen, word, seen[word] | bit)
+    return winners, code.let("first", first[0])
+
+
+def _streams(updates: Updates, rows: Expr) -> Expr:
+    """Whether so many rows are replaced that reading their old lines would be a waste."""
+    target, kernel = updates.stage.target, updates.kernel
+    if len(updates.tail) != 1 or dtype_of(target) == "bool" or not kernel.machine.can_stream:
+        return FALSE
+    if not is_constant(stride(target, updates.tail[0].var), 1):
+        return FALSE
+    return all_of(
+        [
+            rows * updates.row_bytes >= STREAM_BYTES,
+            updates.row_bytes >= _STREAMED_ROW_BYTES,
+            (updates.row_bytes & (STREAM_UNIT_BYTES - 1)).equal(0),
+        ]
+    )
