@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,8 @@ def _small_call(rounds: int) -> list[list[str]]:
             torch.index_select(tensor, 0, index_tensor) is None for _ in repeats
         ),
     }
+    for call in contenders.values():
+        call()
     times = medians(contenders, rounds)
     base = times["`torch.index_select`"]
     rows = [[name, show(x / _SMALL_CALLS), f"{x / base:.2f}"] for name, x in times.items()]
@@ -88,16 +91,18 @@ def _small_call(rounds: int) -> list[list[str]]:
 
 
 def _memory() -> list[list[str]]:
-    rows = [["Row", "Peak memory beyond inputs and result"]]
+    rows = [["Row", "Peak memory beyond inputs and result", "Bytes an index"]]
     for row in ROWS.values():
         call = calls.ours(row.kind, *row.arrays())
         call()
         _outputs._spare.clear()  # or the call could reuse freed pages unseen
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, result = _peak_bytes(), call()
+        with ThreadPoolExecutor(1) as fresh:  # TVM keeps scratch for each thread that has called
+            before, result = _peak_bytes(), fresh.submit(call).result()
         extra = _peak_bytes() - before - (0 if row.kind in WRITES else np.asarray(result).nbytes)
-        rows.append([row.name, f"{max(extra, 0) / 1e6:.1f} MB"])
+        per_index = max(extra, 0) / np.prod(row.index_shape)
+        rows.append([row.name, f"{max(extra, 0) / 1e6:.1f} MB", f"{per_index:.1f}"])
     return rows
 
 

@@ -132,7 +132,8 @@ def bind_positions(
         if not rarely:
             return code.let("position", resolve(index))
         cell = code.cell("position", index.unchecked())
-        code.branch(index.inside(), lambda: None, lambda: code.store(cell, 0, resolve(index)))
+        usual = tirx.call_llvm_pure_intrin("bool", "llvm.expect", index.inside(), TRUE)
+        code.branch(usual, lambda: None, lambda: code.store(cell, 0, resolve(index)))
         return code.let("position", cell[0])
 
     bound = [(call, bind(call)) for call in calls(root, POSITION)]

@@ -29,9 +29,9 @@ from topi._modes import POSITION
 from ._fuse import SameLength
 from ._stages import DIVISIONS, Axes, Axis, Loops, S, Stage, keep_axes, loads, truncating
 
-# What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, a store
-# cannot be marked as streaming, and there are no atomics on a CPU. Nor can a loop be kept from
-# unrolling, but LLVM will not split one of unknown length around a convergent call.
+# What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, there are no
+# atomics on a CPU, and nothing marks a store as streaming or a choice as unpredictable. Nor can a
+# loop be kept from unrolling, but LLVM will not split one of unknown length at a convergent call.
 _HOST_HELPERS = """
 define i64 @takeput_address(ptr %pointer) {
   %address = ptrtoint ptr %pointer to i64
@@ -45,6 +45,11 @@ define i32 @takeput_stream(ptr %to, ptr %from) {
 define i64 @takeput_claim(ptr %counter, i64 %amount) {
   %before = atomicrmw add ptr %counter, i64 %amount monotonic
   ret i64 %before
+}
+define i64 @takeput_choose(i64 %condition, i64 %then, i64 %otherwise) {
+  %holds = icmp ne i64 %condition, 0
+  %choice = select i1 %holds, i64 %then, i64 %otherwise, !unpredictable !{}
+  ret i64 %choice
 }
 define i32 @takeput_keep_rolled() {
   call void @llvm.sideeffect() convergent

@@ -26,7 +26,7 @@ Launch = Callable[[Sequence[Array], Array | None], Array]
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _MOVED_AS_THEY_ARE = _INTEGERS | {"float16", "float32", "float64"}
 _ARITHMETIC = _MOVED_AS_THEY_ARE | {"bool", "bfloat16"}
-MAX_LAUNCHES = 4096  # about 4 MB; the kernels behind them are never dropped
+_MAX_REMEMBERED = 4096  # about 4 MB; the kernels behind them are never dropped
 _MAX_RANK = 32  # compilation slows with rank, and NumPy before 2.0 allowed no more
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -112,10 +112,14 @@ def launch_for(
         launch = None
     if launch is None:
         launch = _prepare(operation, operands, attributes, out, deterministic)
-        if len(_launches) >= MAX_LAUNCHES:
-            _launches.clear()
-        _launches[key] = launch
+        remember(_launches, key, launch)
     return launch
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _MAX_REMEMBERED:
+        cache.clear()
+    cache[key] = value
 
 
 def _prepare(
@@ -182,7 +186,7 @@ def _launcher(
     call = exporting if any(exporters) else kernel
     if in_place:
         return lambda operands, out: call(*operands)
-    return Direct(call, allocate)
+    return Direct(kernel, call, allocate)
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,12 +194,13 @@ class Direct:
     """A launch that is one kernel call."""
 
     kernel: Callable[..., Any]
+    call: Callable[..., Any]  # the kernel, behind whatever its arguments need to reach it
     allocate: Callable[[], Array]
 
     def __call__(self, operands: Sequence[Array], out: Array | None) -> Array:
         if out is None:
             out = self.allocate()
-        self.kernel(*operands, out)
+        self.call(*operands, out)
         return out
 
 

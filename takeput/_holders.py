@@ -57,7 +57,7 @@ class NumpyHolder:
     def allocator(self, shape: Sequence[int], dtype: str, like: Array) -> Callable[[], Array]:
         kind = like.dtype if dtype == self.dtype_name(like) else np.dtype(dtype)
         size = math.prod(shape) * kind.itemsize
-        if size in RECYCLED_BYTES:
+        if size >= RECYCLED_BYTES:
             return lambda: np.ndarray(shape, kind, recycled(size))
         return partial(np.empty, shape, kind)
 
@@ -141,7 +141,7 @@ class TorchHolder(NumpyHolder):
     def allocator(self, shape: Sequence[int], dtype: str, like: Array) -> Callable[[], Array]:
         torch, kind = self.torch, getattr(self.torch, dtype)
         size = math.prod(shape) * kind.itemsize
-        if size in RECYCLED_BYTES and like.is_cpu:
+        if size >= RECYCLED_BYTES and like.is_cpu:
             # Detached, it is no view as far as autograd is concerned.
             return lambda: torch.from_numpy(recycled(size)).view(kind).view(tuple(shape)).detach()
         lengths: Any = shape or [()]  # separate lengths parse faster than a tuple

@@ -9,10 +9,11 @@ from numpy import ndarray
 import topi
 from topi._plan import Plan, rule_of
 
-from ._dispatch import MAX_LAUNCHES, Direct, as_arrays, launch_for, plan_of, run
+from ._dispatch import as_arrays, plan_of, run
 from ._holders import SIGNATURES, Array, holder_of
 from ._kernels import Operation
 from ._operands import DATA, INDEX, POINTS, VALUE
+from ._shortcuts import learn, shortcuts
 
 _PARTS = {"a": DATA, "table": DATA, "indices": INDEX, "index": INDEX, "offsets": INDEX}
 
@@ -42,7 +43,6 @@ def _reader(name: str, attributes: str) -> Callable[..., Array]:
 
 
 _TAKE = _operation("take", "a indices", "mode axis batch_dims")
-_repeated_takes: dict[Hashable, Any] = {}
 _take = _reader("take", "axis batch_dims")
 _take_along_axis = _reader("take_along_axis", "axis")
 _gather_elements = _reader("gather_elements", "axis")
@@ -65,44 +65,26 @@ def take(
     if out is None and type(a) is type(indices):
         try:
             if type(a) is ndarray:
-                key = (
-                    a.shape,
-                    a.strides,
-                    a.dtype,
-                    indices.shape,
-                    indices.strides,
-                    indices.dtype,
-                    axis,
-                    mode,
-                    batch_dims,
-                )
+                key = a.shape, indices.shape, a.dtype, indices.dtype, axis, mode, batch_dims
+                call, kernel, types, allocate = shortcuts[key]
+                result = allocate()
+                if call(kernel, types, id(a), id(indices), id(result)):
+                    return result
             elif type(a) in SIGNATURES and not (a.requires_grad or a.is_neg()):
                 key = (
-                    a.shape,
-                    a.stride(),
-                    a.dtype,
-                    indices.shape,
-                    indices.stride(),
-                    indices.dtype,
-                    axis,
-                    mode,
-                    batch_dims,
-                    a.is_cpu,
-                    indices.is_cpu,
-                )
-            kernel, allocate = _repeated_takes[key]
-            result = allocate()
-            kernel(a, indices, result)
-            return result
-        except (KeyError, TypeError, RuntimeError, BufferError):
-            pass  # a new call, or an array that is read-only this time
+                    a.shape, a.stride(), a.dtype, a.is_cpu,
+                    indices.shape, indices.stride(), indices.dtype, indices.is_cpu,
+                    axis, mode, batch_dims,
+                )  # fmt: skip
+                kernel, allocate = shortcuts[key]
+                result = allocate()
+                kernel(a, indices, result)
+                return result
+        except (KeyError, TypeError, RuntimeError):
+            pass  # a new call, or one that the rule will refuse by name
     result = _take(a, indices, fill_value, out, mode, axis, batch_dims)
-    if key is not None and mode != "fill" and holder_of(a).device(a) == "cpu":
-        launch = launch_for(_TAKE, (a, indices), (mode, axis, batch_dims), None, False)
-        if isinstance(launch, Direct):
-            if len(_repeated_takes) >= MAX_LAUNCHES:
-                _repeated_takes.clear()
-            _repeated_takes[key] = launch.kernel, launch.allocate
+    if key is not None and mode != "fill":
+        learn(key, _TAKE, a, indices, (mode, axis, batch_dims))
     return result
 
 

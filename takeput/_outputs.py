@@ -4,31 +4,49 @@ The system allocator hands a large block back to the kernel when it is freed, an
 of the next one then cost more than filling it. So the last few blocks are kept for reuse.
 """
 
+import mmap
 import weakref
 from collections import deque
 from contextlib import suppress
 
 import numpy as np
 
-RECYCLED_BYTES = range(4 << 20, 512 << 20)  # smaller blocks malloc reuses; larger are not hoarded
+RECYCLED_BYTES = 4 << 20  # smaller blocks malloc reuses
+_HOARDED_BYTES = 256 << 20  # a larger spare block is the kernel's to take back if memory runs short
 _SLACK = 1.25  # a block serves results up to this much smaller than itself
 
-_spare: deque[np.ndarray] = deque(maxlen=2)
+_spare: deque[mmap.mmap] = deque(maxlen=2)
 
 
 def recycled(size: int) -> np.ndarray:
     """`size` uninitialised bytes, which become spare again when the last view of them dies."""
-    block = None
+    block = _take_spare(size) or _new_block(size)
+    lease = np.frombuffer(block, np.uint8, size)
+    weakref.finalize(lease, _make_spare, block).atexit = False
+    return lease
+
+
+def _take_spare(size: int) -> mmap.mmap | None:
     with suppress(IndexError):  # another thread took the last one
         for _ in range(len(_spare)):
-            candidate = _spare.popleft()
-            if size <= candidate.size <= size * _SLACK:
-                block = candidate
-                break
-            _spare.append(candidate)
-    if block is None:
-        block = np.empty(size, np.uint8)
-    # Through a memoryview, so that views of the result keep the lease alive and not the block.
-    lease = np.frombuffer(block.data, np.uint8, size)
-    weakref.finalize(lease, _spare.append, block).atexit = False
-    return lease
+            block = _spare.popleft()
+            if size <= len(block) <= size * _SLACK:
+                return block
+            _spare.append(block)
+    return None
+
+
+def _new_block(size: int) -> mmap.mmap:
+    try:
+        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"no memory for a result of {size:,} bytes") from error
+    with suppress(OSError):  # the kernel may have no huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _make_spare(block: mmap.mmap) -> None:
+    if len(block) > _HOARDED_BYTES:
+        block.madvise(mmap.MADV_FREE)
+    _spare.append(block)

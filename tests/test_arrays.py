@@ -1,6 +1,8 @@
 """Arrays as people hold them."""
 
+import re
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 import takeput
-from takeput import _kernels
+from takeput import _kernels, _operators, _outputs
 
 from .support.levels import assert_same
 
@@ -249,14 +251,41 @@ def test_a_repeated_call_notices_what_changed():
         (a, indices),
         (read_only(a), indices),
         (a.view(np.int64), indices),
-        (a[::-1], indices),
+        (a, indices.astype(np.uint8)),
+        (a[:0], indices[:0]),
+        (a, A(3)),
+        *((layout(a), indices) for name, layout in LAYOUTS.items() if name != "tensor"),
+        *((a, layout(indices)) for name, layout in LAYOUTS.items() if name != "tensor"),
     ):
-        assert_same(takeput.take(table, index), table[index])
+        for _ in range(2):
+            np.testing.assert_array_equal(takeput.take(table, index), table[index])
+    with pytest.raises(IndexError, match="take: index 6 is out of range"):
+        takeput.take(a, indices + 1)
     with pytest.raises(TypeError):
         takeput.take(a, indices.astype(float))
     tensor, index = torch.ones(6), torch.tensor([5, 1])
     assert not takeput.take(tensor, index).requires_grad
     assert takeput.take(tensor.requires_grad_(), index).requires_grad
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "f2", "f4", "i8"])
+def test_a_repeated_take_skips_the_dispatcher(dtype, monkeypatch):
+    a, indices = r(24).astype(dtype).reshape(2, 3, 4), A([[2, -1]], np.int16)
+    expected = takeput.take(a, indices, 1)
+    monkeypatch.setattr(_operators, "_take", None)
+    assert_same(takeput.take(a, indices, 1), expected)
+    assert_same(expected, a.take(indices, 1))
+
+
+def test_a_huge_spare_block_is_left_to_the_kernel(monkeypatch):
+    def lazily_freed():
+        return int(re.search(r"LazyFree:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())[1])
+
+    monkeypatch.setattr(_outputs, "_HOARDED_BYTES", 0)
+    a, indices, before = np.ones((2, 1024), np.float32), np.zeros(5000, int), lazily_freed()
+    takeput.take(a, indices, 0)
+    assert lazily_freed() - before > 10_000  # kB
+    assert (takeput.take(a * 2, indices, 0) == 2).all()
 
 
 def test_large_results_are_recycled_only_once_dead():

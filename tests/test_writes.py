@@ -148,10 +148,22 @@ def test_rows_replaced_in_bulk(skip, rng):
     assert_same(takeput.index_copy(a, 0, index, source, "fill", out=a), expected)
 
 
+@pytest.mark.parametrize("mode", ["raise", "fill"])
+@pytest.mark.parametrize("view", [np.s_[:, :40], np.s_[::-1, :40], np.s_[:, ::2]])
+def test_rows_updated_many_times(view, mode, rng):
+    whole = rng.standard_normal((60_000, 80), np.float32)
+    a, expected = whole[view], whole.copy()
+    index = rng.integers(-60_000, 70_000 if mode == "fill" else 60_000, 90_001)
+    source = rng.standard_normal((len(index), 40), np.float32)
+    np.add.at(expected[view], index[index < len(a)], source[index < len(a)])
+    takeput.index_add(a, 0, index, source, mode=mode, out=a)
+    assert_same(whole, expected)
+
+
 THREAD_SCRIPT = """
 import numpy as np, takeput, tvm
 rng = np.random.default_rng(0)
-for shape in (400_000,), (3_000, 50):
+for shape in (400_000,), (3_000, 50), (45_000, 50):  # the last is sorted into buckets
     for index in rng.zipf(1.3, 60_000) % shape[0], np.sort(rng.integers(0, 700, 60_000)):
         a, source = (rng.standard_normal(s, np.float32) for s in (shape, index.shape + shape[1:]))
         summed, copied = a.copy(), a.copy()

@@ -52,13 +52,13 @@ def schedule(kernel: Kernel, stage: Map) -> None:
 
 def _in_stretches(kernel: Kernel, stage: Map, work: Expr) -> None:
     code, run = kernel.code, stage.axes[-1]
-    block = max(_BLOCK, STREAM_UNIT_BYTES // item_bytes(stage.target))
+    block = _block_of(stage)
 
     def quick(at: Values, start: Expr, large: bool, streams: Expr) -> None:
         if large:
             _request(kernel, stage, at, start, block, 1)
         first = at | {run.var: start}
-        staged = _gather(code, stage, first, block)
+        (staged,) = _gather(code, stage, [first], block)
         code.branch(
             streams,
             lambda: stream_staged(code, substitute(stage.target, first), staged),
@@ -98,16 +98,15 @@ def _in_groups(kernel: Kernel, stage: Map, work: Expr) -> None:
     """Lines that share their indices test them once, and go in groups that load them once."""
     code, (*outer, line, run) = kernel.code, stage.axes
     inside = code.let("inside", holds_along(code, all_inside(stage.value), run, 0, run.extent))
+    block = _block_of(stage)
     groups = Axis(line.var, shift_down(line.extent + (_GROUP - 1), _GROUP))
-    block = max(_BLOCK // 2, STREAM_UNIT_BYTES // item_bytes(stage.target))
 
     def blocks(at: Values, first: Expr, count: Expr, lines: int, large: bool) -> None:
         with code.loop("block", count) as step:
             keep_rolled(code)
             start = first + step * block
             points = [at | {line.var: at[line.var] + k, run.var: start} for k in range(lines)]
-            staged = [_gather(code, stage, point, block) for point in points]
-            for point, elements in zip(points, staged, strict=True):
+            for point, elements in zip(points, _gather(code, stage, points, block), strict=True):
                 if large:
                     _request(kernel, stage, point, start, block, _GROUP)
                 _store(code, stage, point, elements, block)
@@ -126,6 +125,10 @@ def _in_groups(kernel: Kernel, stage: Map, work: Expr) -> None:
                 _careful(kernel, stage, at | {line.var: each}, first + count * block, last)
 
     share_out(code, work, body)
+
+
+def _block_of(stage: Map) -> int:
+    return max(_BLOCK, STREAM_UNIT_BYTES // item_bytes(stage.target))
 
 
 def _all_inside(code: Code, indices: list[Position], var: Expr, first: Expr, length: Expr) -> Expr:
@@ -158,12 +161,13 @@ def _careful(kernel: Kernel, stage: Map, at: Values, first: Expr, last: Expr) ->
         store_at(code, *bind_positions(code, here, kernel.flag), {})
 
 
-def _gather(code: Code, stage: Map, first: Values, block: int) -> Buffer:
-    """The values of a block whose indices are in range."""
+def _gather(code: Code, stage: Map, firsts: list[Values], block: int) -> list[Buffer]:
+    """The values of some blocks whose indices are in range."""
     run, value = stage.axes[-1].var, unchecked(stage.value)
-    staged = code.array("staged", block, dtype_of(stage.target))
+    staged = [code.array("staged", block, dtype_of(stage.target)) for _ in firsts]
     for lane in range(block):
-        code.store(staged, lane, substitute(value, first | {run: first[run] + lane}))
+        for first, elements in zip(firsts, staged, strict=True):
+            code.store(elements, lane, substitute(value, first | {run: first[run] + lane}))
     return staged
 
 

@@ -45,13 +45,13 @@ WHOLE = Share(i64(0), i64(SHARES))
 def threads(code: Code) -> Iterator[Share]:
     """Run the body once on each thread of TVM's pool."""
     with code.attribute("pragma_parallel_launch_point", tirx.const(1, "int32")):
-        first, last = code.cell("first", i64(SHARES)), code.cell("last", i64(0))
+        dealt, last = code.cell("dealt", i64(0)), code.cell("last", i64(0))
         # TIR cannot name its thread, but the iterations that a thread is dealt tell its share.
         with code.loop("share", SHARES, tirx.ForKind.PARALLEL) as share:
-            code.store(first, 0, tirx.min(first[0], share))
+            code.store(dealt, 0, dealt[0] + 1)
             code.store(last, 0, share + 1)
-        with code.when(first[0] < last[0]):
-            yield Share(code.let("first", first[0]), code.let("last", last[0]))
+        with code.when(dealt[0] > 0):
+            yield Share(code.let("first", last[0] - dealt[0]), code.let("last", last[0]))
 
 
 def in_pieces(code: Code, body: Callable[[Share], None]) -> None:

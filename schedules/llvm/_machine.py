@@ -65,6 +65,11 @@ def keep_rolled(code: Code) -> None:
     code.evaluate(tirx.call_extern("int32", "takeput_keep_rolled"))
 
 
+def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """One of two int64 values, never by a branch."""
+    return tirx.call_pure_extern("int64", "takeput_choose", i64(condition), then, otherwise)
+
+
 def shift_down(value: Expr, power_of_two: int) -> Expr:
     return i64(value) >> (power_of_two.bit_length() - 1)
 

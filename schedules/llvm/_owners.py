@@ -8,7 +8,7 @@ from .._checks import all_inside, bind_positions, unchecked
 from .._memory import address, element_at, item_bytes, offset_of
 from .._stages import Values, every
 from ._loops import SHARES, Share, holds_in_block
-from ._machine import prefetch, rows_ahead, shift_down
+from ._machine import choose, keep_rolled, prefetch, rows_ahead, shift_down
 from ._rows import Upcoming, indexed_loads, prefetch_streams
 from ._updates import Updates
 
@@ -61,6 +61,7 @@ def redirect(updates: Updates, share: Share) -> None:
     spare, places = code.array("spare", _BLOCK, dtype), code.array("places", _DELAY, "int64")
     values, nothing = code.array("values", _DELAY, dtype_of(stage.value)), _zero(stage.value)
     with code.loop("slot", _DELAY) as slot:
+        keep_rolled(code)
         code.store(spare, slot & (_BLOCK - 1), _zero(stage.target))
         code.store(places, slot, address(spare[slot & (_BLOCK - 1)]))
         code.store(values, slot, nothing)
@@ -76,7 +77,7 @@ def redirect(updates: Updates, share: Share) -> None:
 
     def delay(slots: Expr, lane: Expr, target: Expr, value: Expr, guard: Expr) -> None:
         mine = tirx.all(guard, _owns_stripe(share, target))
-        place = code.let("place", tirx.Select(mine, address(target), address(spare[lane])))
+        place = code.let("place", choose(mine, address(target), address(spare[lane])))
         code.store(places, slots + lane, place)
         code.store(values, slots + lane, tirx.if_then_else(guard, value, nothing))
         prefetch(code, element_at(code, place, dtype)[0])
@@ -97,6 +98,7 @@ def redirect(updates: Updates, share: Share) -> None:
 
         def careful() -> None:
             with code.loop("lane", _BLOCK) as lane:
+                keep_rolled(code)
                 step = code.let("update", tirx.max(first + lane, 0))
                 target, value, guard = updates.bound(at | {run.var: step})
                 delay(slots, lane, target, value, tirx.all(guard, first + lane >= 0))
@@ -104,6 +106,7 @@ def redirect(updates: Updates, share: Share) -> None:
         ready = holds_in_block(all_inside(parts), run.var, first, _BLOCK)
         code.branch(tirx.if_then_else(first >= 0, ready, False), quick, careful)
     with code.loop("drain", _DELAY // _BLOCK):
+        keep_rolled(code)
         apply_oldest()
 
 

@@ -8,7 +8,7 @@ from tvm import tirx
 
 import schedules
 from schedules._pipeline import PIPELINE
-from takeput import _dispatch, _kernels, _operators
+from takeput import _dispatch, _kernels, _operators, _shortcuts
 
 from . import emulate
 
@@ -35,7 +35,8 @@ def use(name, monkeypatch, mutate=lambda module: module, cache=None):
     kernels, launches, takes = _caches[cache or name]
     monkeypatch.setattr(_kernels, "_kernels", kernels)
     monkeypatch.setattr(_dispatch, "_launches", launches)
-    monkeypatch.setattr(_operators, "_repeated_takes", takes)
+    for module in (_shortcuts, _operators):
+        monkeypatch.setattr(module, "shortcuts", takes)
     if name == "llvm-large":
         set_constants(monkeypatch, "schedules.llvm", _LARGE)
         return
