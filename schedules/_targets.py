@@ -22,11 +22,13 @@ def resolve_target(target: Any) -> Target:
     if kind == "cuda":
         if "arch" not in config:
             gpu = tvm.cuda()
-            config["arch"] = (
-                f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _OLDEST_GPU
-            )
+            config["arch"] = architecture_of(gpu) if gpu.exist else _OLDEST_GPU
     elif not ("mcpu" in config or "mattr" in config):
         host = codegen.llvm_get_system_triple()
         if config.get("mtriple", host) == host:
             config["mcpu"] = codegen.llvm_get_system_cpu()
     return Target(config)
+
+
+def architecture_of(gpu: Any) -> str:
+    return f"sm_{gpu.compute_version.replace('.', '')}"

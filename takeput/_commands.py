@@ -1,7 +1,6 @@
 """What each subcommand does."""
 
 import sys
-import tempfile
 import zipfile
 from argparse import Namespace
 from collections import Counter
@@ -20,6 +19,7 @@ from schedules._program import RULES
 
 from . import _demo
 from ._compile import SOURCE_SUFFIXES, as_module, assemble
+from ._files import draft_of
 from ._model import load
 
 
@@ -48,10 +48,8 @@ def run(options: Namespace) -> None:
     is_source = options.model.suffix in SOURCE_SUFFIXES or not options.model.exists()
     result = (assemble(*_schedule(options)) if is_source else load(options.model))(**inputs)
     outputs = result if isinstance(result, tuple) else (result,)
-    with tempfile.TemporaryDirectory(dir=options.output.parent, prefix=".takeput-") as folder:
-        draft = Path(folder, "outputs.npz")
+    with draft_of(options.output, ".npz") as draft:
         np.savez(draft, **{f"output_{number}": x for number, x in enumerate(outputs)})
-        draft.replace(options.output)
 
 
 def show(options: Namespace) -> None:

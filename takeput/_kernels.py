@@ -13,6 +13,7 @@ import schedules
 from schedules._memory import redeclare, with_params
 from schedules._pipeline import PIPELINE
 from schedules._program import in_place
+from schedules._targets import architecture_of
 from topi._expr import i64, variable
 from topi._plan import Plan
 
@@ -119,4 +120,4 @@ def _target_for(device: str) -> Any:
     gpu = tvm.cuda(int(number))
     if not gpu.exist:
         raise RuntimeError(f"TVM finds no GPU at {device}")
-    return {"kind": "cuda", "arch": f"sm_{gpu.compute_version.replace('.', '')}"}
+    return {"kind": "cuda", "arch": architecture_of(gpu)}

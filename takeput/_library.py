@@ -5,7 +5,6 @@ before any of its code can run. Every format version must stay readable.
 """
 
 import json
-import os
 import struct
 import tempfile
 from dataclasses import asdict, dataclass
@@ -13,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import tvm_ffi
+
+from ._files import draft_of
 
 FORMAT_VERSION = 1
 _TAG = b"takeput\0"
@@ -34,15 +35,11 @@ def write(path: Path, manifest: Manifest, export: Any) -> None:
     """`export(name)` writes the library. Whatever fails, an existing file stays whole."""
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {path.parent}")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".takeput-") as folder:
-        draft = Path(folder, "model.so")
+    with draft_of(path, ".so") as draft:
         export(str(draft))
         text, length = json.dumps(asdict(manifest)).encode(), draft.stat().st_size
         with draft.open("ab") as file:
             file.write(text + _FOOTER.pack(length, len(text), _TAG))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
 def read_manifest(path: Path) -> tuple[Manifest, int]:
