@@ -8,7 +8,18 @@ from typing import Any
 from tvm import tirx
 
 from topi._code import Buffer, Code
-from topi._expr import Expr, calls, collect, equal, i64, rewrite_calls, simplify, substitute, uses
+from topi._expr import (
+    Expr,
+    calls,
+    collect,
+    equal,
+    i64,
+    is_constant,
+    rewrite_calls,
+    simplify,
+    substitute,
+    uses,
+)
 from topi._modes import POSITION, REQUIRE, TRUSTED, Position, Requirement, throw
 
 from ._checks import (
@@ -104,7 +115,7 @@ def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[St
         if checks:
             stage = stage.map(without_requirements)
         checks = [x for x in checks + position_checks(stage) if not any(map(x.is_same, made))]
-        made += checks
+        made += checks if is_constant(stage.only_if, 1) else []
         names = {axis.var for axis in private}
         yield Step(stage, checks, tuple(axis for axis in stage.axes if axis.var in names), rows)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
 import tvm
@@ -24,7 +24,7 @@ from topi._expr import (
     uses,
     variable,
 )
-from topi._scatter import COMBINE, accumulator
+from topi._scatter import COMBINE, EITHER, accumulator
 
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 S = TypeVar("S", bound="Stage")
@@ -78,13 +78,18 @@ def loads(root: Any) -> list[Expr]:
 @dataclass(frozen=True, eq=False)
 class Stage:
     axes: Axes
+    only_if: Expr = field(default_factory=lambda: TRUE, kw_only=True)  # a condition on lengths
+
+    @property
+    def has_work(self) -> Expr:
+        return tirx.all(self.only_if, size(self.axes) > 0)
 
     def all_axes(self) -> Axes:
         return self.axes
 
     def parts(self) -> list[Any]:
         """Every expression and statement of the stage."""
-        own = (getattr(self, field.name) for field in fields(self))
+        own = (getattr(self, f.name) for f in fields(self))
         extents = [axis.extent for axis in self.all_axes()]
         return [part for part in own if isinstance(part, tvm.Object)] + extents
 
@@ -165,6 +170,10 @@ def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
             yield Loops(axes, body)
         else:
             raise UnknownFormError
+    elif isinstance(node, tirx.AttrStmt) and node.attr_key == EITHER and not axes:
+        choice, holds = node.body, node.body.condition
+        for side, only_if in (choice.then_case, holds), (choice.else_case, tirx.Not(holds)):
+            yield from (replace(stage, only_if=only_if) for stage in _walk(side, (), scratch))
     elif isinstance(node, s_tir.SBlockRealize):
         yield from _walk_block(node, axes, scratch)
     elif isinstance(node, tirx.BufferStore):

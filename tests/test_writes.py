@@ -160,6 +160,21 @@ def test_rows_updated_many_times(view, mode, rng):
     assert_same(whole, expected)
 
 
+@pytest.mark.parametrize("target", ["plain", "llvm", "cuda-forward"])
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("count", [2, 5])  # fewer updates than rows, and more
+def test_a_mean_leaves_the_columns_beyond_its_indices(count, symbolic, target):
+    a, indices = np.full((3, 4), 6.0), np.ones((count, 1), int)
+    module = graph(
+        lambda ops, a, i, v: ops.scatter_elements(a, i, v, 0, "mean"),
+        arrays := [a, indices, np.zeros((count, 1))],
+        symbolic,
+    )
+    expected = a.copy()
+    expected[1, 0] = 6 / (count + 1)
+    assert_same(compile_module(module, target)(*arrays), expected)
+
+
 THREAD_SCRIPT = """
 import numpy as np, takeput, tvm
 rng = np.random.default_rng(0)

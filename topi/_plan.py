@@ -45,6 +45,7 @@ class Access:
         }
         kept = [axis for axis in range(len(coords)) if axis not in straight]
         kept_source = [axis for axis in range(len(source)) if axis not in straight.values()]
+        covered = {source_axis: self.shape[axis] for axis, source_axis in straight.items()}
 
         def widen(row: Coords) -> Coords:
             given = dict(zip(kept, row, strict=True))
@@ -60,6 +61,8 @@ class Access:
             access,
             tuple(source_shape[axis] for axis in kept_source),
             lambda full: [full[axis] for axis in kept],
+            lambda source: [source[axis] for axis in kept_source],
+            tuple(covered.get(axis, dim) for axis, dim in enumerate(source_shape)),
         )
 
 
@@ -68,6 +71,8 @@ class Rows:
     access: Access
     source_shape: tuple[Dim, ...]
     row_of: Callable[[Coords], Coords]
+    source_row_of: Callable[[Coords], Coords]
+    span: tuple[Dim, ...]  # the part of the source that the rows lie in
 
     def turn(self, row: Coords) -> Expr:
         """A row's place in the order of the writes."""

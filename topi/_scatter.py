@@ -1,6 +1,7 @@
 """The scatter primitive: a copy of the data, then the plain loop over the indices."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,11 +9,13 @@ from tvm import te, tirx
 from tvm.ir import StringImm
 
 from ._code import Buffer, Code
-from ._expr import Expr, dtype_of, i64
+from ._expr import TRUE, Expr, dtype_of, i64, product
 from ._plan import Access, Coords, extern, guarded
 from ._rule import element, is_float, shape_of
 
 COMBINE = "takeput.combine"  # the attribute that tells a schedule which combiner a loop applies
+EITHER = "takeput.either"  # marks an if/else on lengths whose sides are whole loop nests
+_COUNT_BITS = 32
 REDUCTIONS = ("update", "add", "mul", "min", "max", "mean")
 Update = Callable[[Coords], Expr]
 
@@ -72,8 +75,7 @@ def scatter(
     combiner = "add" if reduction == "mean" else reduction
     outputs = [(shape, dtype)]
     if reduction == "mean":
-        rows = access.rows(shape)
-        outputs += [(rows.source_shape, "int64"), (rows.access.shape, "int64")]
+        outputs.append((access.rows(shape).source_shape, "int64"))
 
     def write(code: Code, out: Buffer, *scratch: Buffer) -> None:
         with code.grid(shape) as coords:
@@ -99,20 +101,47 @@ def _loop(code: Code, out: Buffer, access: Access, update: Update, combiner: str
 
 
 def _divide_by_counts(
-    code: Code, out: Buffer, access: Access, include_self: bool, tally: Buffer, counts: Buffer
+    code: Code, out: Buffer, access: Access, include_self: bool, tally: Buffer
 ) -> None:
-    """Divide each written row once. Only written rows are visited, even in the scratch `tally`."""
-    rows = access.rows(out.ty.shape)
+    """Count the updates of each row in `tally`, and divide the row once.
 
-    def tally_at(row: Coords) -> Expr:
+    Where the updates are fewer than the rows, only their rows are visited, even in `tally`. Its
+    upper half then names a row's last update, which is the one to divide.
+    """
+    rows, own = access.rows(out.ty.shape), i64(int(include_self))
+    updates, row_count = (i64(product(x)) for x in (rows.access.shape, rows.source_shape))
+    upper_one = 1 << _COUNT_BITS  # always through i64: TVM reads a bare 2**32 - 1 as -1
+    few = updates < tirx.min(row_count, i64(upper_one // 2))
+
+    def tally_at(coords: Coords) -> Expr:
+        row = rows.row_of(coords)
         return guarded(rows.access.reaches(row), tally[tuple(rows.access.locate(row))], i64(-1))
 
-    _loop(code, tally, rows.access, lambda row: i64(int(include_self)), "update")
+    def is_last(coords: Coords) -> Expr:
+        return (tally_at(coords) >> _COUNT_BITS).equal(rows.turn(rows.row_of(coords)))
+
+    def reset_written() -> None:
+        _loop(code, tally, rows.access, lambda row: rows.turn(row) * i64(upper_one) + own, "update")
+
+    def reset_all() -> None:
+        with code.grid(rows.source_shape) as row:
+            code.store(tally, row, own)
+
+    def divide_written() -> None:
+        last_only = replace(access, only_where=is_last)
+        _loop(code, out, last_only, lambda c: tally_at(c) & i64(upper_one - 1), "divide")
+
+    def divide_all() -> None:
+        def count(coords: Coords) -> Expr:
+            return tirx.max(tally[tuple(rows.source_row_of(coords))], 1)
+
+        _loop(code, out, Access(access.rule, rows.span, lambda coords: coords), count, "divide")
+
+    _either(code, few, reset_written, reset_all)
     _loop(code, tally, rows.access, lambda row: i64(1), "add")
-    with code.grid(rows.access.shape) as row:
-        code.store(counts, row, tally_at(row))
-    _loop(code, tally, rows.access, rows.turn, "update")
-    last_only = replace(
-        access, only_where=lambda c: tally_at(rows.row_of(c)).equal(rows.turn(rows.row_of(c)))
-    )
-    _loop(code, out, last_only, lambda c: counts[tuple(rows.row_of(c))], "divide")
+    _either(code, few, divide_written, divide_all)
+
+
+def _either(code: Code, condition: Expr, *sides: Callable[[], None]) -> None:
+    with nullcontext() if isinstance(condition, tirx.IntImm) else code.attribute(EITHER, TRUE):
+        code.branch(condition, *sides)

@@ -37,7 +37,7 @@ def _run(device: Device, errors: Errors, step: Step, checks: list[Check], option
     for check in checks:
         with code.when(check.make_first):
             errors.report(check)
-    with code.when(tirx.all(errors.failed[0].equal(0), size(step.stage.axes) > 0)):
+    with code.when(tirx.all(errors.failed[0].equal(0), step.stage.has_work)):
         if midway:
             errors.reset()
         rule = _apply_rule(device, step, options)

@@ -30,7 +30,7 @@ def pays(updates: Updates) -> Expr:
     """Whether a destination beyond the caches gets more updates than it has rows."""
     stage, (run, *others) = updates.stage, updates.outer
     steps = _steps_along_row(updates)
-    if others or not updates.tail or stage.combiner == "update":
+    if others or not updates.tail or stage.combiner in ("update", "divide"):  # once a row
         return FALSE
     if loads(steps) or any(uses(steps, axis.var) for axis in (run, *updates.tail)):
         return FALSE

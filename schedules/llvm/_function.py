@@ -64,7 +64,7 @@ def _check_first(kernel: Kernel, failed: Buffer, checks: list[Check]) -> None:
 
 def _run(kernel: Kernel, failed: Buffer, step: Step) -> str:
     code = kernel.code
-    with code.when(tirx.all(failed[0].equal(0), size(step.stage.axes) > 0)):
+    with code.when(tirx.all(failed[0].equal(0), step.stage.has_work)):
         rule = _apply_rule(kernel, step)
     for check in step.checks:
         if check.can_fail_midway:

@@ -12,8 +12,17 @@ from .._checks import all_inside, positions, unchecked
 from .._program import Step, scatter_rows
 from .._stages import Axes, Axis, Scatter, Values, every, size
 from . import _buckets, _owners, _winners
-from ._loops import MISS_WORK, PARALLEL_WORK, threads, threads_if
-from ._machine import Kernel
+from ._loops import (
+    ELEMENT_WORK,
+    MISS_WORK,
+    PARALLEL_WORK,
+    Share,
+    runs,
+    share_out,
+    threads,
+    threads_if,
+)
+from ._machine import Kernel, keep_rolled
 from ._rows import beyond_cache, indexed_loads, prefetch_streams
 from ._updates import Updates
 
@@ -29,6 +38,10 @@ def schedule(kernel: Kernel, step: Step) -> str:
     if not updates.outer:
         _in_order(updates, (), {})
         return "scatter elements"
+    rule = "scatter rows" if updates.tail else "scatter elements"
+    if len(step.private) == len(stage.axes) and not positions(stage.parts()):
+        _apart(updates)
+        return rule
     first, *rest = updates.outer
     by_slices = first in step.private and first.extent >= _MIN_PRIVATE_EXTENT
 
@@ -57,7 +70,22 @@ def schedule(kernel: Kernel, step: Step) -> str:
     divisible = any_of([by_slices, updates.row_bytes >= _OWNED_ROW_BYTES, far])
     serial = lambda: _in_order(updates, updates.outer, {})  # noqa: E731
     threads_if(code, all_of([work >= PARALLEL_WORK, divisible]), parallel, serial)
-    return "scatter rows" if updates.tail else "scatter elements"
+    return rule
+
+
+def _apart(updates: Updates) -> None:
+    """Updates that no index steers, and of which no two meet, can be divided anyhow."""
+    code, run = updates.kernel.code, updates.outer[-1]
+
+    def body(share: Share) -> None:
+        with (
+            runs(code, updates.outer, share) as (at, first, last),
+            code.between("update", first, last) as step,
+        ):
+            keep_rolled(code)
+            updates.apply(*updates.bound(at | {run.var: step}))
+
+    share_out(code, size(updates.outer) * (updates.row_bytes + ELEMENT_WORK), body)
 
 
 def _in_order(updates: Updates, axes: Axes, given: Values) -> None:
