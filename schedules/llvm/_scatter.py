@@ -11,7 +11,7 @@ from topi._expr import FALSE, TRUE, Expr, all_of, any_of, i64, substitute
 from .._checks import all_inside, positions, unchecked
 from .._program import Step, scatter_rows
 from .._stages import Axes, Axis, Scatter, Values, every, size
-from . import _buckets, _owners, _winners
+from . import _buckets, _ordered, _owners, _winners
 from ._loops import (
     ELEMENT_WORK,
     MISS_WORK,
@@ -54,9 +54,9 @@ def schedule(kernel: Kernel, step: Step) -> str:
             sifts = updates.tail or positions(stage.value)
             (_owners.sift if sifts else _owners.redirect)(updates, share)
 
-    def parallel() -> None:
+    def by_destination() -> None:
         code.first_of(
-            (by_slices, slices),
+            (_ordered.applies(updates), lambda: _ordered.scatter(updates)),
             (_buckets.pays(updates), lambda: _buckets.scatter(updates)),
             (
                 _winners.pays(updates, row_count),
@@ -69,6 +69,7 @@ def schedule(kernel: Kernel, step: Step) -> str:
     far = beyond_cache(indexed_loads([stage.target, stage.value]))
     divisible = any_of([by_slices, updates.row_bytes >= _OWNED_ROW_BYTES, far])
     serial = lambda: _in_order(updates, updates.outer, {})  # noqa: E731
+    parallel = lambda: code.branch(by_slices, slices, by_destination)  # noqa: E731
     threads_if(code, all_of([work >= PARALLEL_WORK, divisible]), parallel, serial)
     return rule
 

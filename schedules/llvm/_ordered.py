@@ -1,0 +1,68 @@
+"""A parallel scatter for rows whose indices come sorted, as a graph's edges often do.
+
+Each thread takes a stretch of the updates, cut where the destination changes.
+"""
+
+from tvm import tirx
+
+from topi._expr import FALSE, Expr, i64, substitute
+
+from .._checks import bind_positions
+from ._loops import Share, in_pieces
+from ._machine import keep_rolled, rows_ahead
+from ._rows import Upcoming, indexed_loads
+from ._updates import Updates
+
+
+def applies(updates: Updates) -> Expr:
+    """Whether the destinations never step back. Unsorted indices show at once that they do."""
+    if len(updates.outer) != 1 or not updates.tail or updates.stage.combiner in ("update", "divide"):
+        return FALSE
+    code, length = updates.kernel.code, updates.outer[0].extent
+    cursor, last = code.cell("cursor", i64(0)), code.cell("last", _destination(updates, i64(0)))
+    with code.repeat_while(cursor[0] < length):
+        keep_rolled(code)
+        step = code.let("update", cursor[0])
+        here = _destination(updates, step)
+        code.store(cursor, 0, tirx.Select(here >= last[0], step + 1, length + 1))
+        code.store(last, 0, here)
+    return cursor[0].equal(length)
+
+
+def scatter(updates: Updates) -> None:
+    code, stage, (run,) = updates.kernel.code, updates.stage, updates.outer
+    ahead = code.let("ahead", rows_ahead(updates.row_bytes))
+    touched = indexed_loads([stage.target, stage.value])
+
+    def body(share: Share) -> None:
+        begin, end = share.of(code, run.extent)
+        begin = _next_change(updates, begin, end)
+        with code.when(begin < end):
+            end = _next_change(updates, end, run.extent)
+            with code.between("update", begin, end) as step:
+                later = {run.var: tirx.min(step + ahead, end - 1)}
+                upcoming = Upcoming.at(code, touched, later)
+                updates.apply(*updates.bound({run.var: step}), upcoming)
+
+    in_pieces(code, body)
+
+
+def _next_change(updates: Updates, first: Expr, last: Expr) -> Expr:
+    """The first update from `first` on that starts a new destination, or else `last`."""
+    code = updates.kernel.code
+    cursor, stop = code.cell("cursor", first), code.cell("stop", tirx.Select(first > 0, last, first))
+    previous = _destination(updates, tirx.max(first - 1, 0))
+    with code.repeat_while(cursor[0] < stop[0]):
+        step = code.let("update", cursor[0])
+        code.branch(
+            _destination(updates, step).equal(previous),
+            lambda: code.store(cursor, 0, step + 1),
+            lambda: code.store(stop, 0, step),
+        )
+    return code.let("change", cursor[0])
+
+
+def _destination(updates: Updates, step: Expr) -> Expr:
+    code = updates.kernel.code
+    start = substitute(updates.row_start(updates.stage.target), {updates.outer[0].var: step})
+    return code.let("destination", bind_positions(code, start, rarely=True))
