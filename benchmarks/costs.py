@@ -4,9 +4,10 @@ import ctypes
 import re
 import subprocess
 import sys
-import time
+import timeit
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,15 +18,17 @@ import takeput
 from takeput import _outputs
 
 from . import calls
-from .timing import medians, show
+from .timing import closely, medians, show
 from .workloads import ROWS, WRITES, Workload
 
 _MODES = ("raise", "clip", "wrap")
 _SMALL_CALLS = 1000
+_ROUND_SECONDS = 1.5
+_M_MMAP_THRESHOLD = -3  # glibc's name for the option
 
 
 def report(rounds: int) -> str:
-    sections = [_first_calls(), _modes(rounds), _small_call(rounds), _memory(), _growth(rounds)]
+    sections = [_first_calls(), _modes(rounds), _small_call(rounds), _growth(rounds), _memory()]
     return "\n\n".join(
         tabulate(rows, "firstrow", "github", disable_numparse=True) for rows in sections
     )
@@ -48,9 +51,10 @@ def _first_calls() -> list[list[str]]:
             if label and row.name != "R4":
                 continue
             call = calls.ours(small.kind, *small.arrays())
-            start = time.perf_counter()
-            call()
-            rows.append([f"as {row.name}{label}", show(time.perf_counter() - start)])
+            rows.append([f"as {row.name}{label}", show(timeit.timeit(call, number=1))])
+    a, index, source = ROWS["W3"].scaled(0.01, 0.01).arrays()
+    mean = partial(takeput.index_reduce, a, 0, index, source, "mean", out=a)
+    rows.append(["as W5, a mean", show(timeit.timeit(mean, number=1))])
     return rows
 
 
@@ -60,9 +64,7 @@ def _modes(rounds: int) -> list[list[str]]:
     for row in list(ROWS.values())[:7]:
         arrays = row.arrays()
         contenders = {mode: calls.ours(row.kind, *arrays, mode=mode) for mode in (*_MODES, "fast")}
-        for call in contenders.values():
-            call()
-        times = medians(contenders, 7 * rounds)  # the differences are small beside the noise
+        times = closely(contenders, rounds * _ROUND_SECONDS)
         rows.append([row.name, *(f"{times[mode] / times['fast']:.2f}" for mode in _MODES)])
     return rows
 
@@ -91,7 +93,9 @@ def _small_call(rounds: int) -> list[list[str]]:
 
 
 def _memory() -> list[list[str]]:
-    rows = [["Row", "Peak memory beyond inputs and result", "Bytes an index"]]
+    rows = [["Row", "Peak memory beyond inputs and result"]]
+    # For good, so this section comes last: scratch must not hide in pages that malloc has kept.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 << 10)
     for row in ROWS.values():
         call = calls.ours(row.kind, *row.arrays())
         call()
@@ -101,8 +105,7 @@ def _memory() -> list[list[str]]:
         with ThreadPoolExecutor(1) as fresh:  # TVM keeps scratch for each thread that has called
             before, result = _peak_bytes(), fresh.submit(call).result()
         extra = _peak_bytes() - before - (0 if row.kind in WRITES else np.asarray(result).nbytes)
-        per_index = max(extra, 0) / np.prod(row.index_shape)
-        rows.append([row.name, f"{max(extra, 0) / 1e6:.1f} MB", f"{per_index:.1f}"])
+        rows.append([row.name, f"{max(extra, 0) / 1e6:.1f} MB"])
     return rows
 
 
@@ -128,13 +131,8 @@ def _growth(rounds: int) -> list[list[str]]:
     }
     for name, scale in scales.items():
         pair = [ROWS[name].scaled(scale * factor) for factor in (1, 10)]
-        small, large = (_warm_time(workload, rounds) for workload in pair)
+        both = {x: calls.ours(x.kind, *x.arrays()) for x in pair}
+        small, large = closely(both, rounds * _ROUND_SECONDS).values()
         count = f"{np.prod(pair[0].index_shape):,}"
         rows.append([name, count, show(small), show(large), f"{large / small:.1f}"])
     return rows
-
-
-def _warm_time(workload: Workload, rounds: int) -> float:
-    call = calls.ours(workload.kind, *workload.arrays())
-    call()
-    return medians({0: call}, rounds)[0]

@@ -1,7 +1,9 @@
 """Interleaved timing, so that a machine's slow minutes fall on all contenders alike."""
 
+import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -20,6 +22,23 @@ def medians(calls: Mapping[Hashable, Callable[[], Any]], rounds: int = ROUNDS) -
             if not samples[name] or samples[name][0] < max(_HOPELESS * best, _BATCH_SECONDS):
                 time.sleep(_PAUSE_SECONDS)
                 samples[name].append(_batch(call))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def closely(calls: Mapping[Any, Callable[[], Any]], seconds: float) -> dict[Any, float]:
+    """Seconds per call, for contenders that share their threads and so need no pause.
+
+    Turns of a few calls, in shuffled order, resolve differences that whole batches would drown.
+    """
+    samples: dict[Any, list[float]] = {name: [] for name in calls}
+    order, shuffler = list(calls), random.Random(0)
+    for call in calls.values():
+        call()
+    began = time.perf_counter()
+    while time.perf_counter() - began < seconds:
+        shuffler.shuffle(order)
+        for name in order:
+            samples[name].append(timeit.repeat(calls[name], number=1, repeat=2)[-1])
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -145,7 +145,7 @@ class TorchHolder(NumpyHolder):
             # Detached, it is no view as far as autograd is concerned.
             return lambda: torch.from_numpy(recycled(size)).view(kind).view(tuple(shape)).detach()
         lengths: Any = shape or [()]  # separate lengths parse faster than a tuple
-        return partial(torch.empty, *lengths, dtype=kind, device=like.device)
+        return partial(torch.empty(0, dtype=kind, device=like.device).new_empty, *lengths)
 
     def view_as(self, array: Array, dtype: str) -> Array:
         return array.detach().view(getattr(self.torch, dtype))

@@ -43,6 +43,7 @@ def _reader(name: str, attributes: str) -> Callable[..., Array]:
 
 
 _TAKE = _operation("take", "a indices", "mode axis batch_dims")
+_PLAIN_BAGS = _operation("embedding_bag", "table indices", "reduce mode")
 _take = _reader("take", "axis batch_dims")
 _take_along_axis = _reader("take_along_axis", "axis")
 _gather_elements = _reader("gather_elements", "axis")
@@ -146,6 +147,8 @@ def embedding_bag(
     deterministic: bool = False,
 ) -> Array:
     """The sum, mean or max of each bag of rows: a row of `indices`, or a run between `offsets`."""
+    if offsets is None and weights is None:
+        return run(_PLAIN_BAGS, (table, indices), (reduce, mode), out, deterministic)
     given = {"table": table, "indices": indices, "offsets": offsets, "weights": weights}
     operands = {name: value for name, value in given.items() if value is not None}
     operation = _operation("embedding_bag", " ".join(operands), "reduce mode")

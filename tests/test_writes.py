@@ -150,10 +150,12 @@ def test_rows_replaced_in_bulk(skip, rng):
 
 @pytest.mark.parametrize("mode", ["raise", "fill"])
 @pytest.mark.parametrize("view", [np.s_[:, :40], np.s_[::-1, :40], np.s_[:, ::2]])
-def test_rows_updated_many_times(view, mode, rng):
+@pytest.mark.parametrize("order", [np.asarray, np.sort, lambda x: np.sort(x) // 30_000])
+def test_rows_updated_many_times(order, view, mode, rng):
     whole = rng.standard_normal((60_000, 80), np.float32)
     a, expected = whole[view], whole.copy()
-    index = rng.integers(-60_000, 70_000 if mode == "fill" else 60_000, 90_001)
+    low = -60_000 if order is np.asarray else 0
+    index = order(rng.integers(low, 70_000 if mode == "fill" else 60_000, 90_001))
     source = rng.standard_normal((len(index), 40), np.float32)
     np.add.at(expected[view], index[index < len(a)], source[index < len(a)])
     takeput.index_add(a, 0, index, source, mode=mode, out=a)

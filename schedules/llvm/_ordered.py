@@ -16,7 +16,11 @@ from ._updates import Updates
 
 def applies(updates: Updates) -> Expr:
     """Whether the destinations never step back. Unsorted indices show at once that they do."""
-    if len(updates.outer) != 1 or not updates.tail or updates.stage.combiner in ("update", "divide"):
+    if (
+        len(updates.outer) != 1
+        or not updates.tail
+        or updates.stage.combiner in ("update", "divide")
+    ):
         return FALSE
     code, length = updates.kernel.code, updates.outer[0].extent
     cursor, last = code.cell("cursor", i64(0)), code.cell("last", _destination(updates, i64(0)))
@@ -50,7 +54,10 @@ def scatter(updates: Updates) -> None:
 def _next_change(updates: Updates, first: Expr, last: Expr) -> Expr:
     """The first update from `first` on that starts a new destination, or else `last`."""
     code = updates.kernel.code
-    cursor, stop = code.cell("cursor", first), code.cell("stop", tirx.Select(first > 0, last, first))
+    cursor, stop = (
+        code.cell("cursor", first),
+        code.cell("stop", tirx.Select(first > 0, last, first)),
+    )
     previous = _destination(updates, tirx.max(first - 1, 0))
     with code.repeat_while(cursor[0] < stop[0]):
         step = code.let("update", cursor[0])
