@@ -51,6 +51,11 @@ define i64 @takeput_choose(i64 %condition, i64 %then, i64 %otherwise) {
   %choice = select i1 %holds, i64 %then, i64 %otherwise, !unpredictable !{}
   ret i64 %choice
 }
+define i32 @takeput_copy(ptr %to, ptr %from, i64 %bytes) {
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %bytes, i1 false)
+  ret i32 0
+}
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 define i32 @takeput_keep_rolled() {
   call void @llvm.sideeffect() convergent
   ret i32 0
@@ -82,10 +87,19 @@ def address(load: Expr) -> Expr:
 
 
 def element_at(code: Code, place: Expr, dtype: str) -> Buffer:
-    """A buffer of the one element that lies at the `address` `place`."""
+    """A buffer of the one element at the `address` `place`. Write it by `copy_element` alone.
+
+    TVM tells LLVM that no two buffers overlap, so plain accesses to two cells may be reordered.
+    """
     cell = tirx.decl_buffer([i64(1)], dtype, "cell", data_alignment=1, layout=None)
     code.emit(tirx.DeclBuffer(cell, data=tirx.reinterpret("handle", unsigned(place))))
     return cell
+
+
+def copy_element(code: Code, target: Expr, source: Expr) -> None:
+    """Copy between two loads, in order with every other access that may overlap either."""
+    pointers = (tirx.address_of(load) for load in (target, source))
+    code.evaluate(tirx.call_extern("int32", "takeput_copy", *pointers, i64(item_bytes(target))))
 
 
 def host_helpers(code: Code) -> Any:
@@ -182,7 +196,12 @@ class Memory:
 
     def allocate_scratch(self, code: Code) -> None:
         for buffer in self._scratch:
-            code.emit(tirx.AllocBuffer(self._flat[buffer]))
+            flat = self._flat[buffer]
+            if dtype_of(flat) == "bfloat16":  # TVM would widen its elements under our addresses
+                bits = code.array(flat.name, count(flat), "uint16", "global")
+                code.emit(tirx.DeclBuffer(flat, data=tirx.buffer_data(bits)))
+            else:
+                code.emit(tirx.AllocBuffer(flat))
 
     def is_compact(self, flat: Buffer) -> bool:
         return not self._original[flat].ty.strides
@@ -228,7 +247,8 @@ def row_number(target: Expr, along: Axes) -> tuple[Expr, Expr]:
     dropping = False
     for index, dim in reversed(list(zip(target.indices, target.source.ty.shape, strict=True))):
         merged_away = dropping and is_constant(index, 0)
-        dropping = merged_away or any(uses(index, axis.var) for axis in along)
+        runs_along = not loads(index) and any(uses(index, axis.var) for axis in along)
+        dropping = merged_away or runs_along
         kept += [] if dropping else [(i64(index), i64(dim))]
     number = i64(0)
     for index, dim in reversed(kept):

@@ -24,8 +24,8 @@ def _make_pipeline() -> tuple[Any, Any, Any]:
     short = tvm.transform.Sequential(
         [
             s_tir.transform.LowerOpaqueBlock(),
+            passes.VectorizeLoop(True),  # first, or a broadcast of bfloat16 is never legalised
             passes.BF16ComputeLegalize(),
-            passes.VectorizeLoop(True),
             passes.UnrollLoop(),
             passes.ConvertSSA(),
             passes.FP8ComputeLegalize(),

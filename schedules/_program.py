@@ -105,19 +105,20 @@ def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[St
     for stage in stages:
         _refuse_unknown_uses(stage)
         stage = merge_axes(stage, same)
-        private = _private_axes(stage) if isinstance(stage, Scatter) else ()
-        rows = None
-        if isinstance(stage, Scatter):
-            row, count = row_number(stage.target, scatter_rows(Step(stage, [], private))[1])
-            rows = without_requirements(memory.flatten(row)), count
-        stage = stage.map(memory.flatten)
-        checks = requirement_checks(stage)
+        flat = stage.map(memory.flatten)
+        checks = requirement_checks(flat)
         if checks:
-            stage = stage.map(without_requirements)
-        checks = [x for x in checks + position_checks(stage) if not any(map(x.is_same, made))]
+            flat = flat.map(without_requirements)
+        checks = [x for x in checks + position_checks(flat) if not any(map(x.is_same, made))]
         made += checks if is_constant(stage.only_if, 1) else []
-        names = {axis.var for axis in private}
-        yield Step(stage, checks, tuple(axis for axis in stage.axes if axis.var in names), rows)
+        step = Step(flat, checks)
+        if isinstance(stage, Scatter):
+            private = {axis.var for axis in _private_axes(stage)}
+            step = replace(step, private=tuple(x for x in flat.axes if x.var in private))
+            # Only flat offsets show that a broadcast index is the same all along a row.
+            row, count = row_number(stage.target, scatter_rows(step)[1])
+            step = replace(step, rows=(without_requirements(memory.flatten(row)), count))
+        yield step
 
 
 def _refuse_unknown_uses(stage: Stage) -> None:

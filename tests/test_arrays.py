@@ -297,6 +297,13 @@ def test_large_results_are_recycled_only_once_dead():
     assert takeput.take(a, indices, 0).ctypes.data == address
 
 
+def test_a_large_result_into_a_misaligned_tensor():
+    count = 3 << 20
+    out = torch.frombuffer(bytearray(4 * count + 1), dtype=torch.float32, offset=1)
+    takeput.take(torch.ones(3), torch.zeros(count, dtype=torch.int32), out=out)
+    assert (np.array(out.numpy()) == 1).all()
+
+
 def test_high_rank():
     a = r(6).reshape((1,) * 30 + (2, 3))
     assert_same(takeput.take(a, [[2]], -1), a.take([[2]], -1))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import takeput
 
@@ -50,3 +51,13 @@ def test_an_index_whose_low_half_is_in_range(backend, odd):
     same(takeput.take(a, index, mode="wrap"), a[index % 7])
     with pytest.raises(IndexError, match=f"index {odd} is out of range"):
         takeput.take(a, index)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i4", bfloat16, bool])
+@pytest.mark.parametrize(("reduction", "combine"), [("max", np.maximum), ("add", np.add)])
+def test_duplicates_within_a_block_see_each_other(backend, reduction, combine, dtype, rng):
+    index = np.repeat(rng.integers(0, 1 << 20, 4000), 3)
+    values = rng.integers(0, 3, len(index)).astype(dtype)
+    a, expected = np.zeros((2, 1 << 20), dtype)
+    combine.at(expected, index, values)
+    same(takeput.scatter_elements(a, index, values, 0, reduction), expected)

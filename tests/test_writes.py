@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from tvm import relax
 
 import takeput
 
+from .support import reference
 from .support.levels import (
     assert_same,
     compile_graph,
@@ -175,6 +177,47 @@ def test_a_mean_leaves_the_columns_beyond_its_indices(count, symbolic, target):
     expected = a.copy()
     expected[1, 0] = 6 / (count + 1)
     assert_same(compile_module(module, target)(*arrays), expected)
+
+
+@pytest.mark.parametrize("reduction", ["update", "add", "mean"])
+def test_an_index_that_is_expanded_along_its_rows(backend, reduction, rng):
+    a, updates = (rng.integers(0, 9, (rows, 20)).astype(float) for rows in (5, 30))
+    index = np.broadcast_to(rng.integers(0, 4, (30, 1)), updates.shape)
+    writes = [((index[at], at[1]), updates[at]) for at in np.ndindex(index.shape)]
+    expected = reference.scatter(a, writes, reduction)
+    assert_same(takeput.scatter_elements(a, index, updates, 0, reduction), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", bfloat16])
+def test_a_mean_keeps_the_bits_of_other_rows(dtype):
+    a = np.full(3, np.inf, dtype)
+    bits = a.view(f"u{a.itemsize}")
+    bits += 1  # signalling NaNs, which any arithmetic would quiet
+    result = takeput.index_reduce(a, 0, np.zeros(5, int), np.ones(5, dtype), "mean")
+    assert result[1:].tobytes() == a[1:].tobytes()
+
+
+@pytest.mark.parametrize("dtype", [bool, bfloat16])
+@pytest.mark.parametrize(("reduce", "own", "given"), [("amax", 1, 0), ("amin", 0, 1)])
+def test_reducing_without_self_in_rarer_types(reduce, own, given, dtype):
+    a, source = np.full((2, 70), own, dtype), np.full((1, 70), given, dtype)
+    assert_same(takeput.index_reduce(a, 0, [1], source, reduce, False), A([a[0], source[0]]))
+
+
+@pytest.mark.parametrize("shape", [(500,), (50, 70)])
+def test_a_bfloat16_product_is_rounded_before_it_is_added(shape, rng):
+    a, source = (rng.standard_normal(shape).astype(bfloat16) for _ in range(2))
+    assert_same(takeput.index_add(a, 0, r(len(a)), source, alpha=3), a + source * bfloat16(3))
+
+
+@pytest.mark.parametrize("backend", ["llvm-large"], indirect=True)
+def test_bfloat16_scratch_between_two_operators(backend, rng):
+    def model(ops, a, index, table):
+        return ops.take(ops.put(a, index, ops.take(table, index, mode="wrap"), True), index)
+
+    table, index = r(5).astype(bfloat16), rng.permutation(3000).reshape(-1, 3)
+    arrays = [np.zeros(3000, bfloat16), index, table]
+    assert_same(compile_topi(model, arrays)(*arrays), table[index % 5])
 
 
 THREAD_SCRIPT = """

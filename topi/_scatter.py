@@ -26,9 +26,8 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
     if combiner == "update":
         return new
     if combiner == "divide":
-        if is_float(dtype):
-            return (old.astype(accumulator(dtype)) / new.astype(accumulator(dtype))).astype(dtype)
-        return (old // new.astype(dtype) if dtype == "uint64" else i64(old) // new).astype(dtype)
+        # A row that no index names has a count of 0 or 1, and keeps its very bits.
+        return tirx.Select(new > 1, _quotient(old, tirx.max(new, 1)).astype(dtype), old)
     if dtype == "bool":
         return tirx.Or(old, new) if combiner in ("add", "max") else tirx.And(old, new)
     if combiner in ("add", "mul"):
@@ -47,6 +46,13 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
     return tirx.Select(better, new, old)
 
 
+def _quotient(total: Expr, count: Expr) -> Expr:
+    dtype = dtype_of(total)
+    if is_float(dtype):
+        return total.astype(accumulator(dtype)) / count.astype(accumulator(dtype))
+    return total // count.astype(dtype) if dtype == "uint64" else i64(total) // count
+
+
 def _is_nan(value: Expr) -> Expr:
     """By its bits: TVM folds `x != x` to false, and does not vectorise `isnan`."""
     limits = np.finfo(dtype_of(value))
@@ -60,8 +66,8 @@ def accumulator(dtype: str) -> str:
 
 
 def identity(combiner: str, dtype: str) -> Expr:
-    if combiner in ("add", "mul"):
-        return element(combiner == "mul", (), dtype)
+    if combiner in ("add", "mul") or dtype == "bool":
+        return element(combiner in ("mul", "min"), (), dtype)
     if is_float(dtype):
         return element(float("inf" if combiner == "min" else "-inf"), (), dtype)
     return tirx.max_value(dtype) if combiner == "min" else tirx.min_value(dtype)
@@ -132,10 +138,8 @@ def _divide_by_counts(
         _loop(code, out, last_only, lambda c: tally_at(c) & i64(upper_one - 1), "divide")
 
     def divide_all() -> None:
-        def count(coords: Coords) -> Expr:
-            return tirx.max(tally[tuple(rows.source_row_of(coords))], 1)
-
-        _loop(code, out, Access(access.rule, rows.span, lambda coords: coords), count, "divide")
+        whole = Access(access.rule, rows.span, lambda coords: coords)
+        _loop(code, out, whole, lambda coords: tally[tuple(rows.source_row_of(coords))], "divide")
 
     _either(code, few, reset_written, reset_all)
     _loop(code, tally, rows.access, lambda row: i64(1), "add")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
-from ._expr import TRUE, Expr, equal, i64, variable
+from ._expr import TRUE, Expr, dtype_of, equal, i64, variable
 from ._plan import Access, Coords, Plan, compute, full, guarded, zeros_like
 from ._rule import Operand, element, is_one, shape_of
 from ._scatter import combine, scatter
@@ -87,7 +87,7 @@ class Write(Plan):
         factor = element(self.scale, (), self.dtype)
         return compute(
             shape_of(values),
-            lambda coords: combine("mul", element(values, coords, self.dtype), factor),
+            lambda coords: _rounded(combine("mul", element(values, coords, self.dtype), factor)),
             "scaled",
         )
 
@@ -115,6 +115,15 @@ class Write(Plan):
         coords = [i64(0) if is_one(dim) else variable("i") for dim in selection]
         same_shape = equal([i64(dim) for dim in shape], [i64(dim) for dim in selection])
         return same_shape and equal(list(self.spread(coords)), coords)
+
+
+def _rounded(product: Expr) -> Expr:
+    """TVM computes bfloat16 in float32, and would round only what it stores."""
+    if dtype_of(product) != "bfloat16":
+        return product
+    bits = tirx.reinterpret("uint32", product.astype("float32"))
+    to_even = bits + tirx.const(0x7FFF, "uint32") + ((bits >> 16) & 1)
+    return tirx.reinterpret("float32", to_even >> 16 << 16).astype("bfloat16")
 
 
 def _won(source: Operand, coords: Coords, result: te.Tensor | None, at: Coords) -> Expr:

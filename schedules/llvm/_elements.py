@@ -158,7 +158,8 @@ def _careful(kernel: Kernel, stage: Map, at: Values, first: Expr, last: Expr) ->
     with code.between("element", first, last) as step:
         keep_rolled(code)
         here = substitute([stage.target, stage.value], at | {stage.axes[-1].var: step})
-        store_at(code, *bind_positions(code, here, kernel.flag), {})
+        target, value = bind_positions(code, here, kernel.flag)
+        store_at(code, target, value, {})
 
 
 def _gather(code: Code, stage: Map, firsts: list[Values], block: int) -> list[Buffer]:

@@ -16,21 +16,21 @@ from ._updates import Updates
 
 def applies(updates: Updates) -> Expr:
     """Whether the destinations never step back. Unsorted indices show at once that they do."""
-    if (
-        len(updates.outer) != 1
-        or not updates.tail
-        or updates.stage.combiner in ("update", "divide")
-    ):
+    combines = updates.stage.combiner not in ("update", "divide")  # these write a row only once
+    if not combines or len(updates.outer) != 1 or not updates.tail:
         return FALSE
     code, length = updates.kernel.code, updates.outer[0].extent
     cursor, last = code.cell("cursor", i64(0)), code.cell("last", _destination(updates, i64(0)))
-    with code.repeat_while(cursor[0] < length):
+    stop = code.cell("stop", length)
+    with code.repeat_while(cursor[0] < stop[0]):
         keep_rolled(code)
         step = code.let("update", cursor[0])
         here = _destination(updates, step)
-        code.store(cursor, 0, tirx.Select(here >= last[0], step + 1, length + 1))
+        with code.when(here < last[0]):
+            code.store(stop, 0, i64(0))
         code.store(last, 0, here)
-    return cursor[0].equal(length)
+        code.store(cursor, 0, step + 1)
+    return stop[0] > 0
 
 
 def scatter(updates: Updates) -> None:
@@ -54,10 +54,8 @@ def scatter(updates: Updates) -> None:
 def _next_change(updates: Updates, first: Expr, last: Expr) -> Expr:
     """The first update from `first` on that starts a new destination, or else `last`."""
     code = updates.kernel.code
-    cursor, stop = (
-        code.cell("cursor", first),
-        code.cell("stop", tirx.Select(first > 0, last, first)),
-    )
+    cursor = code.cell("cursor", first)
+    stop = code.cell("stop", tirx.Select(first > 0, last, first))
     previous = _destination(updates, tirx.max(first - 1, 0))
     with code.repeat_while(cursor[0] < stop[0]):
         step = code.let("update", cursor[0])

@@ -5,7 +5,7 @@ from tvm import tirx
 from topi._expr import Expr, dtype_of, i64, substitute, unsigned
 
 from .._checks import all_inside, bind_positions, unchecked
-from .._memory import address, element_at, item_bytes, offset_of
+from .._memory import address, copy_element, element_at, item_bytes, offset_of
 from .._stages import Values, every
 from ._loops import SHARES, Share, holds_in_block
 from ._machine import choose, keep_rolled, prefetch, rows_ahead, shift_down
@@ -70,8 +70,10 @@ def redirect(updates: Updates, share: Share) -> None:
     def apply_oldest() -> Expr:
         slots = code.let("slots", oldest[0])
         with code.unrolled("lane", _BLOCK) as lane:
-            cell = element_at(code, places[slots + lane], dtype)
-            code.store(cell, 0, updates.combined(cell[0], values[slots + lane]))
+            cell, held = element_at(code, places[slots + lane], dtype), code.array("held", 1, dtype)
+            copy_element(code, held[0], cell[0])
+            code.store(held, 0, updates.combined(held[0], values[slots + lane]))
+            copy_element(code, cell[0], held[0])
         code.store(oldest, 0, (slots + _BLOCK) & (_DELAY - 1))
         return slots
 
@@ -114,11 +116,8 @@ def _owns_stripe(share: Share, target: Expr) -> Expr:
     """Whether `target` is in this thread's part of each stripe of the destination."""
     # Scaled to fill 64 bits, both a stripe and the SHARES wrap around by themselves.
     place = unsigned(offset_of(target)) * ((1 << 64) // _STRIPE_BYTES * item_bytes(target))
-    per_share = (1 << 64) // SHARES
-    return (
-        place - unsigned(share.first) * per_share
-        <= unsigned(share.last - share.first) * per_share - 1
-    )
+    first, last = (unsigned(edge) * ((1 << 64) // SHARES) for edge in (share.first, share.last))
+    return place - first <= last - first - 1
 
 
 def _zero(like: Expr) -> Expr:

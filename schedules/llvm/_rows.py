@@ -24,7 +24,7 @@ from topi._expr import (
 from topi._modes import POSITION, Position
 
 from .._checks import positions
-from .._memory import count, item_bytes, offset_of, stride, total_bytes
+from .._memory import address, count, item_bytes, offset_of, stride, total_bytes
 from .._stages import Axis, Values, loads
 from ._loops import ELEMENT_WORK, MISS_WORK, vectors
 from ._machine import (
@@ -64,7 +64,8 @@ def streams_to(kernel: Kernel, target: Expr) -> Expr:
     possible = kernel.machine.can_stream and kernel.memory.is_compact(target.source)
     if not possible or dtype_of(target) == "bool":
         return FALSE
-    return total_bytes(target.source) >= STREAM_BYTES
+    aligned = (address(target.source[0]) & (item_bytes(target) - 1)).equal(0)
+    return all_of([total_bytes(target.source) >= STREAM_BYTES, aligned])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ takes a stretch of them, whose values it reads in order.
 from tvm import tirx
 
 from topi._code import Buffer
-from topi._expr import FALSE, TRUE, Expr, all_of, dtype_of, i64, is_constant, substitute
+from topi._expr import FALSE, TRUE, Expr, all_of, dtype_of, i64, is_constant, substitute, unsigned
 
 from .._checks import bind_positions
 from .._memory import address, stride
@@ -62,21 +62,17 @@ def _find(updates: Updates, row_number: Expr, row_count: Expr) -> tuple[Buffer, 
     kernel, stage, (run,) = updates.kernel, updates.stage, updates.outer
     code, words = kernel.code, shift_down(row_count + (_WORD_BITS - 1), _WORD_BITS)
     seen = code.array("seen", words, "uint64", "global")
-    winners, first = (
-        code.array("winners", run.extent, "int64", "global"),
-        code.cell("first", run.extent),
-    )
+    winners = code.array("winners", run.extent, "int64", "global")
+    first = code.cell("first", run.extent)
     with code.loop("word", words) as word:
-        code.store(seen, word, tirx.const(0, "uint64"))
+        code.store(seen, word, unsigned(0))
     with code.loop("back", run.extent) as back:
         step = code.let("update", run.extent - 1 - back)
         here = substitute([row_number, stage.guard, stage.value], {run.var: step})
         row, guard, _ = bind_positions(code, here, kernel.flag)
         with code.when(guard):
             word = code.let("word", shift_down(row, _WORD_BITS))
-            bit = code.let(
-                "bit", tirx.const(1, "uint64") << (row & (_WORD_BITS - 1)).astype("uint64")
-            )
+            bit = code.let("bit", unsigned(1) << unsigned(row & (_WORD_BITS - 1)))
             code.store(winners, first[0] - 1, step)
             code.store(first, 0, first[0] - i64((seen[word] & bit).equal(0)))
             code.store(seen, word, seen[word] | bit)
