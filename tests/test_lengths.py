@@ -43,6 +43,13 @@ def test_one_odd_index_anywhere_among_many(backend, dtype, index_type, rng):
                 takeput.take(table, index, axis)
 
 
+def test_indices_of_a_narrow_type_have_one_owner_each(backend, rng):
+    index, values = rng.integers(0, 256, 3000).astype(np.uint8), rng.integers(-9, 9, 3000) | 1
+    a, expected = np.ones((2, 600), np.int16)[:, ::2]
+    np.multiply.at(expected, index, values.astype(np.int16))
+    same(takeput.scatter_elements(a, index, values.astype("i2"), 0, "mul", "clip", out=a), expected)
+
+
 @pytest.mark.parametrize("odd", [2**32, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)])
 def test_an_index_whose_low_half_is_in_range(backend, odd):
     index = np.ones(600, np.int64)

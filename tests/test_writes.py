@@ -372,3 +372,20 @@ def test_message_passing_is_one_kernel(target, scaled, scatter, rng):
     assert_same(run(x, source, destination, weights), expected)
     with pytest.raises(IndexError, match="take: index 30"):
         run(x, source * 0 + 301, destination, weights)
+
+
+@pytest.mark.parametrize("target", ["plain", "llvm", "cuda-forward"])
+@pytest.mark.parametrize("dtype", ["i4", "u4", "i8", "u8"])
+def test_integers_wrap_even_where_the_compiler_knows_an_operand(dtype, target, rng):
+    limits = np.iinfo(dtype)
+    a = rng.integers(limits.min, limits.max, 40, dtype, endpoint=True)
+    index, all_ones = r(40), int(A(-1).astype(dtype))
+
+    def model(ops, a, index, source):
+        less_one = ops.put(a, index, all_ones, True)
+        negated = ops.index_add(less_one, 0, index, source, all_ones)
+        return ops.index_reduce(negated, 0, index, source, "prod")
+
+    source = a[::-1].copy()
+    arrays = [a, index, source]
+    assert_same(compile_topi(model, arrays, target)(*arrays), (a - 1 - source) * source)

@@ -12,6 +12,7 @@ from ._code import Buffer, Code
 from ._expr import TRUE, Expr, dtype_of, i64, product
 from ._plan import Access, Coords, extern, guarded
 from ._rule import element, is_float, shape_of
+from ._wrapping import wrapping
 
 COMBINE = "takeput.combine"  # the attribute that tells a schedule which combiner a loop applies
 EITHER = "takeput.either"  # marks an if/else on lengths whose sides are whole loop nests
@@ -31,13 +32,8 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
     if dtype == "bool":
         return tirx.Or(old, new) if combiner in ("add", "max") else tirx.And(old, new)
     if combiner in ("add", "mul"):
-        # Signed overflow is undefined in TIR, and NumPy's wraps.
-        working = f"u{dtype}" if dtype.startswith("int") else dtype
-        first, second = (
-            x if working == dtype else tirx.reinterpret(working, x) for x in (old, new)
-        )
-        result = tirx.Add(first, second) if combiner == "add" else tirx.Mul(first, second)
-        return result if working == dtype else tirx.reinterpret(dtype, result)
+        exact = tirx.Add if combiner == "add" else tirx.Mul
+        return exact(old, new) if is_float(dtype) else wrapping(exact, old, new)
     better = new > old if combiner == "max" else new < old
     if is_float(dtype):
         return tirx.Select(

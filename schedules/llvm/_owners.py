@@ -114,10 +114,9 @@ def redirect(updates: Updates, share: Share) -> None:
 
 def _owns_stripe(share: Share, target: Expr) -> Expr:
     """Whether `target` is in this thread's part of each stripe of the destination."""
-    # Scaled to fill 64 bits, both a stripe and the SHARES wrap around by themselves.
-    place = unsigned(offset_of(target)) * ((1 << 64) // _STRIPE_BYTES * item_bytes(target))
-    first, last = (unsigned(edge) * ((1 << 64) // SHARES) for edge in (share.first, share.last))
-    return place - first <= last - first - 1
+    stripe = _STRIPE_BYTES // item_bytes(target)
+    first, last = (edge * (stripe // SHARES) for edge in (share.first, share.last))
+    return (offset_of(target) - first) & (stripe - 1) < last - first
 
 
 def _zero(like: Expr) -> Expr:

@@ -14,7 +14,6 @@ from topi._expr import (
     i64,
     is_constant,
     substitute,
-    unsigned,
     uses,
 )
 from topi._scatter import combine
@@ -26,7 +25,7 @@ from ._loops import SHARES
 from ._machine import Kernel, shift_down
 from ._rows import Row, Upcoming, indexed_loads
 
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # a multiplier that spreads neighbouring granules evenly
+_GOLDEN_RATIO = 0x9E3779B9  # over 2**32; it spreads neighbouring granules evenly
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,8 @@ class Updates:
     def share_of(self, offset: Expr, granule_bytes: int) -> Expr:
         """Which of the SHARES a destination is in. A hash balances sorted and skewed indices."""
         granule = shift_down(offset, granule_bytes // item_bytes(self.stage.target))
-        mixed = unsigned(granule) * tirx.const(_GOLDEN_RATIO, "uint64")
-        return i64(mixed >> tirx.const(65 - SHARES.bit_length(), "uint64"))
+        fraction = (granule & ((1 << 31) - 1)) * i64(_GOLDEN_RATIO)  # masked so as not to overflow
+        return shift_down(fraction, (1 << 32) // SHARES) & (SHARES - 1)
 
     def combined(self, old: Expr, new: Expr) -> Expr:
         combiner = self.stage.combiner
