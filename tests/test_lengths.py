@@ -6,6 +6,8 @@ from ml_dtypes import bfloat16
 
 import takeput
 
+from .support.levels import compile_graph
+
 pytestmark = pytest.mark.parametrize("backend", ["llvm", "llvm-large"], indirect=True)
 DTYPES = pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
 same = np.testing.assert_array_equal
@@ -43,11 +45,10 @@ def test_one_odd_index_anywhere_among_many(backend, dtype, index_type, rng):
                 takeput.take(table, index, axis)
 
 
-def test_indices_of_a_narrow_type_have_one_owner_each(backend, rng):
-    index, values = rng.integers(0, 256, 3000).astype(np.uint8), rng.integers(-9, 9, 3000) | 1
-    a, expected = np.ones((2, 600), np.int16)[:, ::2]
-    np.multiply.at(expected, index, values.astype(np.int16))
-    same(takeput.scatter_elements(a, index, values.astype("i2"), 0, "mul", "clip", out=a), expected)
+def test_elements_have_one_owner_where_the_compiler_knows_their_range(backend):
+    arrays = [np.zeros(1), np.zeros(700, np.uint8), np.ones(700)]
+    model = compile_graph(lambda ops, a, i, v: ops.put(a, i, v, True, "clip"), arrays)
+    same([model(*arrays) for _ in range(20)], 700)
 
 
 @pytest.mark.parametrize("odd", [2**32, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)])
