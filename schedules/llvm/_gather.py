@@ -1,10 +1,11 @@
 """CPU rules for stages that write each element once: gathers and elementwise work."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm import tirx
 
-from topi._expr import all_of, substitute
+from topi._expr import Expr, all_of, substitute
 
 from .._checks import bind_positions, positions
 from .._memory import address, item_bytes
@@ -51,26 +52,30 @@ def _rows(kernel: Kernel, stage: Map, outer: Axes, tail: Axes) -> None:
     edges = address(stage.target.source[0]) | column.extent * item_bytes(stage.target)
     streams = all_of([streams_to(kernel, stage.target), (edges & (STREAM_UNIT_BYTES - 1)).equal(0)])
 
-    def sweep(share: Share, write: Callable[[Row], None]) -> None:
+    def sweep(share: Share, write: Callable[[Row], None], written: list[Expr]) -> None:
         with (
             runs(code, outer, share) as (at, first, last),
             code.between("row", first, last) as step,
         ):
             later = at | {run.var: tirx.min(step + ahead, run.extent - 1)}
-            upcoming = Upcoming.at(code, tables, later)
+            upcoming = replace(
+                Upcoming.at(code, tables, later), adjoining=substitute(written, later)
+            )
             here = substitute([stage.target, stage.value], at | {run.var: step})
             target, value = bind_positions(code, here, kernel.flag, rarely=True)
             with every(code, tail[:-1]) as middle:
                 write(Row(kernel, column, target, value, upcoming).within(middle))
 
     def streamed(share: Share) -> None:
-        sweep(share, Row.stream)
+        sweep(share, Row.stream, [])
         finish_streaming(code)
 
+    def cached(share: Share) -> None:
+        # A large output is seldom still in cache, and a store waits for its line like a load.
+        sweep(share, Row.write, [] if share is WHOLE else [stage.target])
+
     def body(share: Share) -> None:
-        code.branch(
-            share is not WHOLE and streams, lambda: streamed(share), lambda: sweep(share, Row.write)
-        )
+        code.branch(share is not WHOLE and streams, lambda: streamed(share), lambda: cached(share))
 
     each = size(tail) * element_work(stage.value, stage.target) + access_work(tables)
     share_out(code, size(outer) * each, body)

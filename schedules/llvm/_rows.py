@@ -1,6 +1,6 @@
 """Rows on their way through memory: requested early, and streamed out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
@@ -75,6 +75,7 @@ class Upcoming:
     code: Code
     accesses: list[Expr]
     exists: Expr = TRUE
+    adjoining: Sequence[Expr] = ()  # rows that lie end to end, whose whole lines cover them
 
     @staticmethod
     def at(code: Code, accesses: list[Expr], point: Values) -> "Upcoming":
@@ -85,12 +86,18 @@ class Upcoming:
         return Upcoming(code, guessed, all_of(length > 0 for length in lengths))
 
     def within(self, values: Values) -> "Upcoming":
-        return replace(self, accesses=list(substitute(self.accesses, values)))
+        accesses, adjoining = (substitute(list(x), values) for x in (self.accesses, self.adjoining))
+        return replace(self, accesses=list(accesses), adjoining=adjoining)
 
     def request(self, values: Values) -> None:
         with self.code.when(self.exists):
             for load in self.within(values).accesses:
                 prefetch(self.code, load)
+
+    def request_line(self, values: Values) -> None:
+        self.request(values)
+        for load in self.adjoining:
+            prefetch(self.code, substitute(load, values))
 
 
 def prefetch_streams(kernel: Kernel, root: list[Expr], var: Expr, at: Expr) -> None:
@@ -172,7 +179,7 @@ class Row:
         code, var, extent = self.kernel.code, self.column.var, self.column.extent
         with code.loop("line", shift_down(extent, per_line)) as step:
             keep_rolled(code)
-            self.upcoming.request({var: step * per_line})
+            self.upcoming.request_line({var: step * per_line})
             line(step * per_line)
         with code.when((extent & (per_line - 1)) != 0):
             self.upcoming.request({var: extent & -per_line})
