@@ -58,7 +58,7 @@ class NumpyHolder:
         kind = like.dtype if dtype == self.dtype_name(like) else np.dtype(dtype)
         size = math.prod(shape) * kind.itemsize
         if size >= RECYCLED_BYTES:
-            return lambda: np.ndarray(shape, kind, recycled(size))
+            return partial(recycled, size, shape, kind)
         return partial(np.empty, shape, kind)
 
     def view_as(self, array: Array, dtype: str) -> Array:
@@ -143,7 +143,8 @@ class TorchHolder(NumpyHolder):
         size = math.prod(shape) * kind.itemsize
         if size >= RECYCLED_BYTES and like.is_cpu:
             # Detached, it is no view as far as autograd is concerned.
-            return lambda: torch.from_numpy(recycled(size)).view(kind).view(tuple(shape)).detach()
+            memory = partial(recycled, size, (size,), np.dtype(np.uint8))
+            return lambda: torch.from_numpy(memory()).view(kind).view(tuple(shape)).detach()
         lengths: Any = shape or [()]  # separate lengths parse faster than a tuple
         return partial(torch.empty(0, dtype=kind, device=like.device).new_empty, *lengths)
 

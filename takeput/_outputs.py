@@ -7,6 +7,7 @@ of the next one then cost more than filling it. So the last few blocks are kept 
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -18,21 +19,41 @@ _SLACK = 1.25  # a block serves results up to this much smaller than itself
 _spare: deque[mmap.mmap] = deque(maxlen=2)
 
 
-def recycled(size: int) -> np.ndarray:
-    """`size` uninitialised bytes, which become spare again when the last view of them dies."""
+class _Lease(weakref.ref[np.ndarray]):
+    """Lighter than `weakref.finalize`, which counts when a kernel has just emptied the caches."""
+
+    __slots__ = ("block",)
+    block: mmap.mmap
+
+    def end(self) -> None:
+        del _leases[id(self)]
+        if len(self.block) > _HOARDED_BYTES:
+            self.block.madvise(mmap.MADV_FREE)
+        _spare.append(self.block)
+
+
+_leases: dict[int, _Lease] = {}
+
+
+def recycled(size: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An uninitialised array of `size` bytes, which become spare again when its last view dies."""
     block = _take_spare(size) or _new_block(size)
-    lease = np.frombuffer(block, np.uint8, size)
-    weakref.finalize(lease, _make_spare, block).atexit = False
-    return lease
+    array: np.ndarray = np.ndarray(shape, dtype, block)
+    lease = _Lease(array, _Lease.end)
+    lease.block, _leases[id(lease)] = block, lease
+    return array
 
 
 def _take_spare(size: int) -> mmap.mmap | None:
-    with suppress(IndexError):  # another thread took the last one
+    """The latest that fits, which may still be in cache."""
+    try:
         for _ in range(len(_spare)):
-            block = _spare.popleft()
+            block = _spare.pop()
             if size <= len(block) <= size * _SLACK:
                 return block
-            _spare.append(block)
+            _spare.appendleft(block)
+    except IndexError:  # another thread took the last one
+        pass
     return None
 
 
@@ -44,9 +65,3 @@ def _new_block(size: int) -> mmap.mmap:
     with suppress(OSError):  # the kernel may have no huge pages
         block.madvise(mmap.MADV_HUGEPAGE)
     return block
-
-
-def _make_spare(block: mmap.mmap) -> None:
-    if len(block) > _HOARDED_BYTES:
-        block.madvise(mmap.MADV_FREE)
-    _spare.append(block)
