@@ -18,7 +18,7 @@ import takeput
 from takeput import _outputs
 
 from . import calls
-from .timing import closely, medians, show
+from .timing import closely, show
 from .workloads import ROWS, WRITES, Workload
 
 _MODES = ("raise", "clip", "wrap")
@@ -84,9 +84,7 @@ def _small_call(rounds: int) -> list[list[str]]:
             torch.index_select(tensor, 0, index_tensor) is None for _ in repeats
         ),
     }
-    for call in contenders.values():
-        call()
-    times = medians(contenders, rounds)
+    times = closely(contenders, rounds * _ROUND_SECONDS)
     base = times["`torch.index_select`"]
     rows = [[name, show(x / _SMALL_CALLS), f"{x / base:.2f}"] for name, x in times.items()]
     return [["8 rows of 64", "Time", "Over PyTorch's"], *rows]
