@@ -26,7 +26,7 @@ def medians(calls: Mapping[Hashable, Callable[[], Any]], rounds: int = ROUNDS) -
 
 
 def closely(calls: Mapping[Any, Callable[[], Any]], seconds: float) -> dict[Any, float]:
-    """Seconds per call, for contenders that need no pause: theirs is one pool, or no threads at all.
+    """Seconds per call, for contenders with no rival pools of threads, and so no need to pause.
 
     Turns of a few calls, in shuffled order, resolve differences that whole batches would drown.
     """
