@@ -21,17 +21,16 @@ from ._updates import Updates
 
 _SORTED_ROW_BYTES = 128  # narrower rows are read faster in order than they are saved by a sort
 _SORTED_TABLE_BYTES = 8 << 20  # a smaller destination stays in the shared cache unsorted
-_GRANULE_BYTES = 2048
+_GRANULE_BYTES = 2048  # neighbouring rows share a bucket, and with it their edge lines
 _STRETCHES = 32  # of the indices, each counted and placed by one thread
 _STEP_BITS = 28  # an entry holds an update's number in these, and its destination's offset above
 
 
 def pays(updates: Updates) -> Expr:
     """Whether a destination beyond the caches gets more updates than it has rows."""
-    stage, (run, *others) = updates.stage, updates.outer
-    steps = _steps_along_row(updates)
-    if others or not updates.tail or stage.combiner in ("update", "divide"):  # once a row
+    if not updates.combines_listed_rows:
         return FALSE
+    stage, (run,), steps = updates.stage, updates.outer, _steps_along_row(updates)
     if loads(steps) or any(uses(steps, axis.var) for axis in (run, *updates.tail)):
         return FALSE
     table_bytes = total_bytes(stage.target.source)

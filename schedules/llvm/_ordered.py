@@ -16,8 +16,7 @@ from ._updates import Updates
 
 def applies(updates: Updates) -> Expr:
     """Whether the destinations never step back. Unsorted indices show at once that they do."""
-    combines = updates.stage.combiner not in ("update", "divide")  # these write a row only once
-    if not combines or len(updates.outer) != 1 or not updates.tail:
+    if not updates.combines_listed_rows:
         return FALSE
     code, length = updates.kernel.code, updates.outer[0].extent
     cursor, last = code.cell("cursor", i64(0)), code.cell("last", _destination(updates, i64(0)))

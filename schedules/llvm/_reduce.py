@@ -30,12 +30,11 @@ from ._loops import (
     points,
     share_out,
 )
-from ._machine import LINE_BYTES, Kernel, keep_rolled, shift_down
+from ._machine import LINE_BYTES, PREFETCH_BYTES, Kernel, keep_rolled, shift_down
 from ._rows import Upcoming, beyond_cache, indexed_loads
 
 _NARROWEST_TILE = 4  # fewer columns go one at a time
-_AHEAD_BYTES = 4096
-_AHEAD_MEMBERS = 32
+_AHEAD_MEMBERS = 32  # a narrow member takes so little time that fewer would arrive late
 _PARTIAL_VECTORS = 4  # independent sums that hide the latency of an addition
 
 
@@ -135,7 +134,7 @@ def _later_members(kernel: Kernel, stage: Reduce, at: Values, width: int) -> Upc
     if not stage.over:
         return Upcoming(kernel.code, [])
     member = stage.over[-1].var
-    ahead = min(_AHEAD_BYTES // (width * item_bytes(stage.target)) + 1, _AHEAD_MEMBERS)
+    ahead = min(PREFETCH_BYTES // (width * item_bytes(stage.target)) + 1, _AHEAD_MEMBERS)
 
     def later(load: Expr) -> Expr:
         if kernel.memory.is_compact(load.source) and is_constant(stride(load, member), 1):

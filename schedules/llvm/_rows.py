@@ -19,14 +19,13 @@ from topi._expr import (
     is_constant,
     rewrite_calls,
     substitute,
-    uses,
 )
 from topi._modes import POSITION, Position
 
 from .._checks import positions
 from .._memory import address, count, item_bytes, offset_of, stride, total_bytes
 from .._stages import Axis, Values, loads
-from ._loops import ELEMENT_WORK, MISS_WORK, vectors
+from ._loops import ELEMENT_WORK, MISS_WORK, lane_count, vectors
 from ._machine import (
     LINE_BYTES,
     PRIVATE_CACHE_BYTES,
@@ -91,8 +90,8 @@ class Upcoming:
 
     def request(self, values: Values) -> None:
         with self.code.when(self.exists):
-            for load in self.within(values).accesses:
-                prefetch(self.code, load)
+            for load in self.accesses:
+                prefetch(self.code, substitute(load, values))
 
     def request_line(self, values: Values) -> None:
         self.request(values)
@@ -130,8 +129,7 @@ class Row:
         """Store `value`, or `combine(target, value)`."""
         overlap = combine is None  # writing an element twice is then harmless
         code, extent = self.kernel.code, self.column.extent
-        lanes = self.kernel.machine.vector_bytes // self._widest
-        per_line = LINE_BYTES // self._widest
+        lanes, per_line = self._lanes, self._per_line
 
         def element(place: Expr) -> None:
             old, new = substitute([self.target, self.value], {self.column.var: place})
@@ -153,7 +151,7 @@ class Row:
         """Store `value` around the caches. The row's address and length are whole units."""
         code, var = self.kernel.code, self.column.var
         unit = STREAM_UNIT_BYTES // item_bytes(self.target)
-        per_line = max(LINE_BYTES // self._widest, unit)
+        per_line = max(self._per_line, unit)
 
         def piece(start: Expr, length: int = per_line) -> None:
             staged = code.array("staged", length, dtype_of(self.target))
@@ -169,9 +167,12 @@ class Row:
         self._by_lines(per_line, piece, rest)
 
     @property
-    def _widest(self) -> int:
-        moving = (x for x in loads([self.target, self.value]) if uses(x, self.column.var))
-        return max(map(item_bytes, moving))
+    def _lanes(self) -> int:
+        return lane_count(self.kernel.machine, [self.target, self.value], self.column.var)
+
+    @property
+    def _per_line(self) -> int:
+        return self._lanes * LINE_BYTES // self.kernel.machine.vector_bytes
 
     def _by_lines(
         self, per_line: int, line: Callable[[Expr], None], rest: Callable[[Expr], None]

@@ -40,6 +40,12 @@ class Updates:
         return size(self.tail) * item_bytes(self.stage.target)
 
     @property
+    def combines_listed_rows(self) -> bool:
+        """Whether one axis lists the updates, of which several may combine into the same row."""
+        once_a_row = self.stage.combiner in ("update", "divide")
+        return len(self.outer) == 1 and bool(self.tail) and not once_a_row
+
+    @property
     def sources(self) -> list[Expr]:
         """What the updates read by an index, or in rows, which a thread skips through."""
         gathered = indexed_loads([self.stage.value])
