@@ -4,8 +4,8 @@ Run it in the folder that `benchmarks.export` wrote. It fails if any result is w
 """
 
 import argparse
-import hashlib
 import sys
+import timeit
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,63 +13,23 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
-import tvm_ffi
 
 import takeput
-from schedules.thresholds import Thresholds
 from takeput import runtime
 
 from . import calls, gpu_cases
-from .timing import medians, show
-from .workloads import ROWS, Workload, expected
+from .gpu_rows import JOBS, Draw, Job
+from .kit import ANSWERS, LAUNCH_SHAPES, MODEL, KitKernels, serve_cubins
+from .timing import closely, show
 
-ANSWERS, MODEL = "answers.pt", "model.so"
-MODES = ("strict", "skip")
+MODES = ("strict", "skip")  # the first waits for its check, and the second never waits
 TRAINING = {"gradient": gpu_cases.deterministic_gradient, "training": gpu_cases.training_step}
-# How many more indices, and how much longer a table, it takes to fill an H100.
-_FILL = {
-    "R1": (64, 4),
-    "R2": (16, 4),
-    "R7": (1, 4096),
-    "R8": (16, 1),
-    "R9": (16, 1),
-    "R10": (32, 4),
-}
-_USUAL_FILL = (8, 4)
-_LAUNCHES = 10  # between waits, so that a wait's own cost is spread thin
+_BATCH_SECONDS = 0.002  # of calls between waits, so that the last wait's cost is spread thin
 _DELAY_CYCLES = 50_000_000  # long enough for work on a wrong stream to get ahead
-
-
-class KitKernels(runtime.Kernels):
-    thresholds = Thresholds()  # the same on both machines
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        self._folder = folder
-
-    def path_of(self, key: runtime.Key) -> Path:
-        return self._folder / "kernels" / f"{key.operator}-{_digest(repr(key))}.so"
-
-    def _load(self, label: str, key: Any, compile: Any) -> Any:
-        if not (path := self.path_of(key)).exists():
-            raise LookupError(f"the kit has no kernel for {key}")
-        return runtime.load_library(path)
-
-
-def cubin_path(folder: Path, source: str) -> Path:
-    return folder / "kernels" / f"{_digest(source)}.cubin"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def needs_order(row: Workload) -> bool:
-    return row.kind in ("put_add", "index_add")
+_COLUMNS = "takeput", "of a copy's rate", "PyTorch / takeput", "the same under skip"
 
 
 def checks(folder: Path, device: str) -> dict[str, Callable[[], None]]:
@@ -129,77 +89,111 @@ def _wait(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def check_row(row: Workload, device: str, rounds: int) -> str:
-    arrays = row.arrays()
-    answer = torch.from_numpy(expected(row, *arrays))
-    table, indices, *values = (torch.from_numpy(array).to(device, copy=True) for array in arrays)
-    ours = calls.ours(row.kind, table, indices, *values)
-    _check_refusal(row, ours, table, indices)
-    any_order = needs_order(row) or row.kind == "bag"
-    torch.testing.assert_close(ours().cpu(), answer, rtol=1e-3 * any_order, atol=0)
-    if needs_order(row):
-        table.copy_(torch.from_numpy(arrays[0]))
-        torch.use_deterministic_algorithms(True)
-        try:
-            _assert_close(ours(), answer, exactly=True)
-        finally:
-            torch.use_deterministic_algorithms(False)
-    if not rounds:
-        return ""
-    source = torch.ones(row.bytes_moved // 8, dtype=torch.int32, device=device)
-    copying = partial(torch.empty_like(source).copy_, source)
-    contenders = [ours, copying, *calls.pytorch(row.kind, table, indices, *values)]
-    times = medians({k: partial(_repeat, x, device) for k, x in enumerate(contenders)}, rounds)
-    mine, copy, *theirs = (seconds / _LAUNCHES for seconds in times.values())
-    rate = f"{row.bytes_moved / mine / 1e9:.0f} GB/s, {copy / mine:.0%} of a copy's"
-    return f"{show(mine):>10}  {rate}; PyTorch / takeput {min(theirs) / mine:.2f}"
+def check_job(job: Job) -> None:
+    """Raises unless the job refuses a bad index and gives the right answer in both modes."""
+    if job.indices is not None:
+        last, before = job.indices.view(-1)[-1:], job.written is not None and job.written.clone()
+        kept, far = last.clone(), 2**31 - 1
+        last.fill_(far)
+        with np.testing.assert_raises_regex(IndexError, f"index {far} .*is out of range"):
+            job.ours("strict")
+        assert job.written is None or torch.equal(job.written, before), "a refusal has written"
+        last.copy_(kept)
+    for mode in MODES:
+        answer, result = job.exact(), job.ours(mode)
+        result = torch.cat(result).detach() if isinstance(result, list) else result
+        if job.tolerance:
+            error = float((result - answer).abs().max() / answer.abs().max())
+            assert error <= job.tolerance, f"under {mode}, the error is {error:.2g}"
+        else:
+            assert torch.equal(result, answer.to(result.dtype)), f"it differs under {mode}"
 
 
-def _check_refusal(
-    row: Workload, launch: Callable[[], object], table: torch.Tensor, indices: torch.Tensor
-) -> None:
-    last, before = indices.view(-1)[-1:], table.clone()
-    kept = last.clone()
-    last.fill_(row.axis_length)
-    with np.testing.assert_raises_regex(IndexError, f"index {row.axis_length} is out of range"):
-        launch()
-    assert torch.equal(table, before), "a call that raised has changed its table"
-    last.copy_(kept)
+def time_job(job: Job, device: str, shapes: list[KitKernels], seconds: float) -> list[str]:
+    """The cells of `_COLUMNS`, then each further launch shape's time over the default's."""
+
+    def ours(kernels: KitKernels, mode: str) -> None:
+        runtime.kernels = kernels
+        job.ours(mode)
+
+    source = torch.ones(job.bytes_moved // 8, dtype=torch.int32, device=device)
+    contenders = [
+        partial(ours, shapes[0], "strict"),
+        partial(torch.empty_like(source).copy_, source),
+        *(partial(ours, kernels, "skip") for kernels in shapes),
+        *job.peers,
+    ]
+    counts = [_batch_length(call, device) for call in contenders]
+    batches = {k: partial(_repeat, x, counts[k], device) for k, x in enumerate(contenders)}
+    times = [total / counts[k] for k, total in closely(batches, seconds).items()]
+    checked, copy, unwaited, *others = times[: -len(job.peers)]
+    peer = min(times[-len(job.peers) :])
+    ratios = peer / checked, peer / unwaited, *(other / unwaited for other in others)
+    return [show(checked), f"{copy / checked:.0%}", *(f"{ratio:.2f}" for ratio in ratios)]
 
 
-def _repeat(call: calls.Call, device: str) -> None:
-    for _ in range(_LAUNCHES):
+def _batch_length(call: calls.Call, device: str) -> int:
+    seconds = timeit.repeat(partial(_repeat, call, 1, device), number=1, repeat=2)[-1]
+    return max(int(_BATCH_SECONDS / seconds), 3)
+
+
+def _repeat(call: calls.Call, count: int, device: str) -> None:
+    for _ in range(count):
         call()
     _wait(device)
+
+
+def _profile(job: Job) -> str:
+    """The microseconds of each kernel that one call launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        job.ours("strict")
+        torch.cuda.synchronize()
+    kernels = (x for x in profile.events() if x.device_type.name == "CUDA")
+    return " ".join(f"{x.name[:16].replace(' ', '_')}={x.device_time:.0f}" for x in kernels)
 
 
 def main() -> int:
     folder = Path(__file__).parents[1]
     device = "cuda:0" if (folder / "tvm/lib/libtvm_runtime_cuda.so").exists() else "cpu"
     parser = argparse.ArgumentParser("python -m benchmarks.check_kernels", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*gpu_cases.CALLS, *TRAINING, "model", *ROWS])
+    parser.add_argument("--only", nargs="+", choices=[*gpu_cases.CALLS, *TRAINING, "model", *JOBS])
+    parser.add_argument("--shapes", nargs="+", choices=LAUNCH_SHAPES, default=[*LAUNCH_SHAPES])
     parser.add_argument("--scale", type=float, default=1, help="1 fills an H100")
-    parser.add_argument("--rounds", type=int, default=5, help="0 checks without timing")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each job; 0 only checks")
+    parser.add_argument("--profile", action="store_true", help="list each job's kernels")
+    parser.add_argument("--table", type=Path, default="table.md", help="the file to write")
     args = parser.parse_args()
     if device != "cpu" and not torch.cuda.is_available():
         parser.error("these kernels are for cuda, but PyTorch finds no GPU")
-    warnings.filterwarnings("ignore", "index_reduce.* is in beta")
-    runtime.kernels = KitKernels(folder)
-    tvm_ffi.register_global_func(
-        "tvm_callback_cuda_compile", lambda source: cubin_path(folder, source).read_bytes()
-    )
-    print(torch.cuda.get_device_name() if device != "cpu" else "CPU")
-    every: dict[str, Callable[[], str | None]] = dict(checks(folder, device))
-    for name, row in ROWS.items():
-        factors = (factor * args.scale for factor in _FILL.get(name, _USUAL_FILL))
-        every[name] = partial(check_row, row.scaled(*factors), device, args.rounds)
-    failures = 0
-    for name in args.only or every:
-        try:
-            print(f"{name:<20}right  {every[name]() or ''}", flush=True)
-        except Exception:  # time on a GPU is scarce, so the others still run
-            print(f"{name:<20}WRONG\n{traceback.format_exc()}", flush=True)
-            failures += 1
+    warnings.filterwarnings("ignore", ".* is in beta")
+    serve_cubins(folder)
+    shapes = [KitKernels(folder, shape) for shape in args.shapes]
+
+    def run_job(name: str) -> list[str]:
+        job = JOBS[name](Draw(device, args.scale))
+        check_job(job)
+        profile = [_profile(job)] if args.profile else []
+        return (time_job(job, device, shapes, args.seconds) if args.seconds else []) + profile
+
+    every = checks(folder, device) | {name: partial(run_job, name) for name in JOBS}
+    machine = torch.cuda.get_device_name() if device != "cpu" else "CPU"
+    heading, failures = [machine, "result", *_COLUMNS, *args.shapes[1:]], 0
+    with args.table.open("w") as table:
+
+        def report(*cells: str) -> None:
+            for file in sys.stdout, table:
+                print("|", " | ".join(cells), "|", file=file, flush=True)
+
+        report(*heading)
+        report(*["---"] * len(heading))
+        for name in args.only or every:
+            runtime.kernels = shapes[0]
+            try:
+                report(name, "right", *every[name]() or ())
+            except Exception:  # time on a GPU is scarce, so the others still run
+                report(name, "WRONG")
+                traceback.print_exc()
+                failures += 1
     return bool(failures)
 
 

@@ -5,6 +5,8 @@ It holds our packages, TVM's runtime, the kernels that the checks use, and the C
 
 import argparse
 import shutil
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,20 +20,22 @@ from schedules.kernels import compile_cuda
 from takeput import compiler, runtime
 from takeput.runtime import ffi
 
-from . import calls, gpu_cases
-from .check_kernels import ANSWERS, MODEL, MODES, TRAINING, KitKernels, cubin_path, needs_order
-from .workloads import ROWS
+from . import gpu_cases
+from .check_kernels import MODES, TRAINING
+from .gpu_rows import JOBS, Draw
+from .kit import ANSWERS, LAUNCH_SHAPES, MODEL, KitKernels, cubin_path
 
-_SCRIPTS = ("check_kernels.py", "calls.py", "gpu_cases.py", "timing.py", "workloads.py")
+_SCRIPTS = "__init__ calls check_kernels gpu_cases gpu_rows kit timing workloads"
+_SAMPLE_SCALE = 1e-4  # a kernel serves every length
 _SEES_CUDA_SOURCE = "tvm_callback_cuda_postproc"
 
 
 class _Exporting(KitKernels):
     """Runs each call on this CPU, and writes the kernel that it would use on the target."""
 
-    def __init__(self, folder: Path, target: str) -> None:
-        super().__init__(folder)
-        self._target, self._here = target, runtime.kernels
+    def __init__(self, folder: Path, shape: str, target: str, here: runtime.Kernels) -> None:
+        super().__init__(folder, shape)
+        self._target, self._here = target, here
 
     def target(self, device: str) -> str:
         return self._target
@@ -39,19 +43,28 @@ class _Exporting(KitKernels):
     def get(self, key: runtime.Key) -> runtime.Kernel:
         if not (path := self.path_of(key)).exists():
             compiler.build(key).export_library(str(path))
-        return self._here.get(key._replace(target="cpu", deterministic=False))
+        on_cpu = key._replace(target="cpu", deterministic=False, thresholds=self._here.thresholds)
+        return self._here.get(on_cpu)
 
 
-def export(folder: Path, target: tvm.target.Target) -> None:
-    is_gpu, sources = target.kind.name == "cuda", set()
+def export(
+    folder: Path,
+    target: tvm.target.Target,
+    jobs: Iterable[str] = JOBS,
+    shapes: Iterable[str] = LAUNCH_SHAPES,
+) -> None:
+    is_gpu, sources, usual = target.kind.name == "cuda", set(), runtime.kernels
     _copy_packages(folder, is_gpu)
     x = gpu_cases.operands(folder, "cpu")
-    usual, runtime.kernels = (
-        runtime.kernels,
-        _Exporting(folder, str(target.attrs["arch"]) if is_gpu else "cpu"),
-    )
+    architecture = str(target.attrs["arch"]) if is_gpu else "cpu"
     tvm_ffi.register_global_func(_SEES_CUDA_SOURCE, lambda text, _: sources.add(text) or text)
     try:
+        for shape, name in product(shapes, jobs):
+            runtime.kernels = _Exporting(folder, shape, architecture, usual)
+            job = JOBS[name](Draw("cpu", _SAMPLE_SCALE))
+            for mode in MODES if shape == "default" else MODES[1:]:
+                job.ours(mode)
+        runtime.kernels = _Exporting(folder, "default", architecture, usual)
         torch.save(_answers(x), folder / ANSWERS)
         any_length = {0: torch.export.Dim.DYNAMIC}
         program = torch.export.export(
@@ -67,15 +80,11 @@ def export(folder: Path, target: tvm.target.Target) -> None:
 
 
 def _answers(x: SimpleNamespace) -> dict[str, torch.Tensor]:
-    for row in ROWS.values():
-        arrays = [torch.from_numpy(array) for array in row.scaled(1e-3, 1e-3).arrays()]
-        for in_order in {False, needs_order(row)}:
-            runtime.kernels.recipes.clear()  # on a CPU, the short path ignores PyTorch's switch
-            torch.use_deterministic_algorithms(in_order)
-            calls.ours(row.kind, *arrays)()
-            torch.use_deterministic_algorithms(False)
     answers = {f"{name}, {m}": call(x, m) for name, call in gpu_cases.CALLS.items() for m in MODES}
-    return answers | {name: step(x) for name, step in TRAINING.items()}
+    for name, step in TRAINING.items():
+        runtime.kernels.recipes.clear()  # on a CPU, the short path ignores PyTorch's switch
+        answers[name] = step(x)
+    return answers
 
 
 def _copy_packages(folder: Path, is_gpu: bool) -> None:
@@ -83,22 +92,28 @@ def _copy_packages(folder: Path, is_gpu: bool) -> None:
         caches = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ffi.package_folder(name), folder / name, ignore=caches)
     libraries = ["runtime", "runtime_extra", *["runtime_cuda"] * is_gpu]
-    files = [*(f"lib/libtvm_{name}.so" for name in libraries), "_version.py"]
-    for name in ("benchmarks", "kernels", "tvm/lib"):
+    files = {
+        "tvm": [*(f"lib/libtvm_{name}.so" for name in libraries), "_version.py"],
+        "tvm_ffi": ["lib/libtvm_ffi.so"],
+    }
+    for name in ("benchmarks", "kernels", "tvm/lib", "tvm_ffi/lib"):
         (folder / name).mkdir(parents=True)
-    for name in files:
-        shutil.copy(ffi.package_folder("tvm") / name, folder / "tvm" / name)
-    (folder / "tvm/__init__.py").write_text('raise ImportError("the kit has no compiler")\n')
-    for script in ("__init__.py", *_SCRIPTS):
-        shutil.copy(Path(__file__).with_name(script), folder / "benchmarks")
+    for package, names in files.items():
+        for name in names:
+            shutil.copy(ffi.package_folder(package) / name, folder / package / name)
+        (folder / package / "__init__.py").write_text('raise ImportError("not in the kit")\n')
+    for script in _SCRIPTS.split():
+        shutil.copy(Path(__file__).with_name(f"{script}.py"), folder / "benchmarks")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.export", description=__doc__)
     parser.add_argument("folder", type=Path, help="must not exist yet")
     parser.add_argument("--target", default='{"kind": "cuda", "arch": "sm_90"}', help="or llvm")
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--shapes", nargs="+", choices=LAUNCH_SHAPES, default=LAUNCH_SHAPES)
     args = parser.parse_args()
     if args.folder.exists():
         parser.error(f"{args.folder} already exists")
-    export(args.folder, schedules.resolve_target(args.target))
+    export(args.folder, schedules.resolve_target(args.target), args.only, args.shapes)
     print(f"On the other machine: cd {args.folder} && python -m benchmarks.check_kernels")
