@@ -1,17 +1,24 @@
-"""Compiles CUDA C for the right GPU, with the `cuda` extra's headers where there is no toolkit."""
+"""Compiles CUDA C for the right GPU, with the arithmetic of IEEE 754."""
 
 import os
+import re
+import subprocess
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+import tvm.support.nvcc  # noqa: F401  (registers the callback that we replace)
 import tvm_ffi
-from tvm.support import nvcc
 from tvm.target import Target
 
-from .machine import cuda_extra_folder
+from . import _nvrtc
 
 _CALLBACK = "tvm_callback_cuda_compile"
+# Division, roots and subnormals are exact by default. A fused product would differ from a CPU's.
+_ARITHMETIC = "--fmad=false"
+_OLDEST_PTX = b".version 9.0"  # every driver for CUDA 13 reads it, and we use nothing newer
 _replacing = threading.RLock()
 
 
@@ -37,13 +44,19 @@ def compiling_for(target: Target, *, portable: bool = False) -> Iterator[None]:
 
 def compile_cuda(source: str, target: Target, *, portable: bool = False) -> bytes:
     """A cubin for the target's architecture, or PTX, which also runs on every later one."""
-    compiler = os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower()
-    form, extra = "ptx" if portable else "cubin", cuda_extra_folder()
-    with target:
-        if compiler != "nvrtc" or extra is None or "CUDA_PATH" in os.environ:
-            return bytes(nvcc.compile_cuda(source, form, compiler=compiler))
-        os.environ["CUDA_PATH"] = str(extra)  # TVM takes the headers' place in no other way
-        try:
-            return bytes(nvcc.compile_cuda(source, form, options=[f"-I{extra}/include/cccl"]))
-        finally:
-            os.environ.pop("CUDA_PATH", None)
+    architecture = str(target.attrs["arch"])
+    architecture = architecture.replace("sm_", "compute_") if portable else architecture
+    compile = _by_nvcc if os.environ.get("TVM_CUDA_COMPILE_MODE") == "nvcc" else _nvrtc.compile
+    options = [f"--gpu-architecture={architecture}", _ARITHMETIC]
+    code = compile(source, options, "PTX" if portable else "CUBIN")
+    return re.sub(rb"^\.version 9\.\d+", _OLDEST_PTX, code, flags=re.M) if portable else code
+
+
+def _by_nvcc(source: str, options: list[str], product: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.cu").write_text(source)
+        command = ["nvcc", f"--{product.lower()}", *options, "kernels.cu", "-o", "compiled"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"nvcc failed: {done.stderr}")
+        return Path(folder, "compiled").read_bytes()

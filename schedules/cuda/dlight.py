@@ -13,6 +13,7 @@ from topi.tir import (
     all_of,
     collect,
     dtype_of,
+    equal,
     i64,
     is_call,
     product,
@@ -26,6 +27,7 @@ from . import _runtime
 __all__ = ["schedule", "skip_empty_launches"]
 
 _MOST_BLOCKS_YZ = 65535
+_FUSED = {"float32": "fmaf", "float64": "fma"}
 
 
 def schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
@@ -37,7 +39,22 @@ def schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         # Some decline an unusual shape by failing an assertion.
         with target, suppress(AssertionError):
             func = dlight.ApplyDefaultSchedule(rule)(tvm.IRModule({"main": func}))["main"]
-    return func.with_body(_with_our_scratch(_with_valid_grids(func.body)))
+    return func.with_body(_with_our_scratch(_with_valid_grids(_with_fused_products(func.body))))
+
+
+def _with_fused_products(body: Stmt) -> Stmt:
+    """We compile without contraction, which would halve the speed of a matrix product."""
+
+    def fuse(store: tirx.BufferStore) -> Stmt:
+        total, name = store.value, _FUSED.get(dtype_of(store.value))
+        if not (name and isinstance(total, tirx.Add) and isinstance(total.b, tirx.Mul)):
+            return store
+        if not equal(total.a, store.buffer[tuple(store.indices)]):
+            return store
+        fused = tirx.call_pure_extern(dtype_of(total), name, total.b.a, total.b.b, total.a)
+        return tirx.BufferStore(store.buffer, fused, store.indices)
+
+    return rewrite(body, tirx.BufferStore, fuse)
 
 
 def _is_grid(loop: tirx.For) -> bool:

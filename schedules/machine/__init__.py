@@ -4,7 +4,7 @@ This is an interface between our packages, and may change from release to releas
 """
 
 from ._caches import cache_bytes
-from ._cuda import cuda_extra_folder, cuda_runtime
+from ._cuda import cuda_folders, cuda_runtime
 from ._features import ARCHITECTURE, FEATURES, cpu_features, missing_features
 from ._threads import configure_tvm_threads, thread_count
 
@@ -14,7 +14,7 @@ __all__ = [
     "cache_bytes",
     "configure_tvm_threads",
     "cpu_features",
-    "cuda_extra_folder",
+    "cuda_folders",
     "cuda_runtime",
     "missing_features",
     "thread_count",

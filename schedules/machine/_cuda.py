@@ -1,6 +1,7 @@
 """Finds CUDA's libraries: the system's, or else those of the `cuda` extra."""
 
 import ctypes
+import os
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,12 +9,12 @@ from pathlib import Path
 _DRIVER, _RUNTIME = "libcuda.so.1", "libcudart.so.13"
 
 
-def cuda_extra_folder() -> Path | None:
-    """Where NVIDIA's wheels have put `include` and `lib`."""
+def cuda_folders() -> list[Path]:
+    """Where CUDA may be, best first: `CUDA_PATH`, NVIDIA's wheels, then the system's toolkit."""
     package = find_spec("nvidia")
-    places = package.submodule_search_locations if package else None
-    folders = (Path(place, "cu13") for place in places or ())
-    return next((x for x in folders if (x / "include/cuda_runtime.h").exists()), None)
+    wheels = [Path(x, "cu13") for x in (package and package.submodule_search_locations) or ()]
+    named = [Path(os.environ[x]) for x in ("CUDA_PATH", "CUDA_HOME") if os.environ.get(x)]
+    return [*named, *wheels, Path("/usr/local/cuda")]
 
 
 @cache
@@ -29,9 +30,9 @@ def cuda_runtime() -> ctypes.CDLL:
     try:
         runtime = ctypes.CDLL(_RUNTIME)
     except OSError:
-        if (extra := cuda_extra_folder()) is None:
+        if not (found := [x for folder in cuda_folders() for x in folder.glob(f"lib*/{_RUNTIME}")]):
             raise OSError(f'{_RUNTIME} is missing: pip install "takeput[cuda]"') from None
-        runtime = ctypes.CDLL(f"{extra}/lib/{_RUNTIME}")
+        runtime = ctypes.CDLL(str(found[0]))
     tvm = find_spec("tvm")
     assert tvm and tvm.origin
     ctypes.CDLL(f"{Path(tvm.origin).parent}/lib/libtvm_runtime_cuda.so")

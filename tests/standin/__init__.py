@@ -55,6 +55,7 @@ def plug_in(monkeypatch):
     monkeypatch.setattr(driver, "plugged_in", True)
     monkeypatch.delenv(_NO_COMPILER, raising=False)
     monkeypatch.setattr("tvm.support.nvcc.compile_cuda", _compile)
+    monkeypatch.setattr("schedules._toolchain.compile_cuda", _compile_for)
 
 
 @contextmanager
@@ -71,10 +72,14 @@ def _compile(code, target_format=None, arch=None, **options):
     return kernels.image(code, target_format, int(re.sub(r"\D", "", arch)))
 
 
+def _compile_for(code, target, portable=False):
+    return _compile(code, "ptx" if portable else "cubin", str(target.attrs["arch"]))
+
+
 @contextmanager
-def recording():
+def recording(counts_sectors=False):
     """A log of what the driver is asked to do meanwhile."""
-    before, driver.log = driver.log, driver.Log()
+    before, driver.log = driver.log, driver.Log(counts_sectors)
     try:
         yield driver.log
     finally:
