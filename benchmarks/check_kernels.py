@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,11 +42,13 @@ def checks(folder: Path, device: str) -> dict[str, Callable[[], None]]:
         for mode in MODES:
             with _on_a_busy_side_stream(x) as late:
                 _assert_close(run(late, mode), answers[f"{name}, {mode}"])
-        if device != "cpu":
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                result = run(x, "skip")
-            graph.replay()
-            _assert_close(result, answers[f"{name}, skip"])
+            if device != "cpu":
+                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                    result = run(x, mode)
+                graph.replay()
+                _assert_close(result, answers[f"{name}, {mode}"])
+                if mode == "strict":
+                    _check_captured_refusal(graph, result, x)
 
     def train(name: str) -> None:
         with _on_a_busy_side_stream(x) as late:
@@ -62,6 +65,18 @@ def checks(folder: Path, device: str) -> dict[str, Callable[[], None]]:
 
     small = {name: partial(call, name) for name in gpu_cases.CALLS}
     return small | {name: partial(train, name) for name in TRAINING} | {"model": model}
+
+
+def _check_captured_refusal(graph: Any, result: torch.Tensor, x: SimpleNamespace) -> None:
+    """A replay that meets a bad index writes nothing, and the next call that waits raises."""
+    kept, before = (x.ids.clone(), x.spread.clone()), result.fill_(7).clone()
+    x.ids[-1] = x.spread[-1, -1] = 99
+    graph.replay()
+    x.ids.copy_(kept[0]), x.spread.copy_(kept[1])
+    with np.testing.assert_raises_regex(IndexError, "index 99 is out of range"):
+        gpu_cases.CALLS["take"](x, "strict")
+    gpu_cases.CALLS["take"](x, "strict")
+    assert torch.equal(result, before), "a replay that failed has written"
 
 
 @contextmanager

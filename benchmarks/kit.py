@@ -15,7 +15,8 @@ ANSWERS, MODEL = "answers.pt", "model.so"
 LAUNCH_SHAPES: dict[str, dict[str, int]] = {
     "default": {},
     "128-threads": {"gpu_threads": 128},
-    "512-threads": {"gpu_threads": 512},
+    "fewer-loads": {"gpu_loads_in_flight": 2, "gpu_sorted_items": 6},
+    "more-loads": {"gpu_loads_in_flight": 8, "gpu_sorted_items": 12},
 }
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 _callbacks: list[Callable[..., int]] = []  # TVM keeps only their addresses

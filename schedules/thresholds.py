@@ -41,7 +41,13 @@ class Thresholds(NamedTuple):
     # This many threads keep a large GPU busy, so a reduction with as many outputs is not split.
     gpu_busy_threads: int = 1 << 16
     # A longer reduction is split among GPU threads. That changes how its floats round.
-    gpu_serial_terms: int = 512
+    gpu_serial_terms: int = 256
+    # Loads that a GPU thread issues before it waits for the first.
+    gpu_loads_in_flight: int = 4
+    # Items that each GPU thread holds in a pass of the sort.
+    gpu_sorted_items: int = 8
+    # With this much work, a call checks its indices first, and returns while the GPU still runs.
+    gpu_early_check_bytes: int = 16 << 20
 
     @staticmethod
     @cache

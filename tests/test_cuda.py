@@ -12,15 +12,15 @@ import pytest
 import torch
 import tvm
 from tvm import relax, tirx
-from tvm.support import nvcc
 
 import relay_ops
 import schedules
 import takeput
-from benchmarks import check_kernels, export, gpu_cases
-from benchmarks.workloads import ROWS
+from benchmarks import check_kernels, export, gpu_cases, kit
+from benchmarks.gpu_rows import JOBS
+from schedules import _nvrtc
 from schedules.kernels import PIPELINE, compile_cuda
-from schedules.machine import _cuda, cuda_extra_folder
+from schedules.machine import _cuda, cuda_folders
 from takeput import runtime
 from takeput.runtime import gpu
 from topi.tir import collect
@@ -41,6 +41,7 @@ ADD, SWAP, CLAIM = (
     r"atom\S*\.cas\.b32",
     r"(atom|red)\.global\.max\.s64",
 )
+FAST_MATH = r"fma|ftz|approx|div\.full"
 # The call, its arrays, and the instructions that its design promises.
 KERNELS = {
     "take": (lambda o, a, i: o.take(a, i, 0, "raise"), [A, I], WIDE),
@@ -101,9 +102,10 @@ def source_of(module):
 def ptx_of(module, arch):
     """Assembles it too, since only ptxas knows what an architecture accepts."""
     source = source_of(module)
-    with cuda(arch):
-        assert nvcc.compile_cuda(source, target_format="cubin", compiler="nvcc")
-        return bytes(nvcc.compile_cuda(source, target_format="ptx", compiler="nvcc")).decode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TVM_CUDA_COMPILE_MODE", "nvcc")
+        assert compile_cuda(source, cuda(arch))
+        return compile_cuda(source, cuda(arch), portable=True).decode()
 
 
 @cache
@@ -132,7 +134,8 @@ def test_nvcc_gives_the_promised_instructions(arch):
         assert own, name
         assert [x for x in instructions if not re.search(x, own)] == [], name
         assert ".local" not in own, f"{name} spills an array"
-        assert not (name == "sorted" and re.search(f"fma|ftz|{ADD}", own))
+        assert not re.search(FAST_MATH, own) or name == "segments", name  # exp has its own steps
+        assert not (name == "sorted" and re.search(ADD, own))
 
 
 @needs_nvcc
@@ -193,26 +196,26 @@ def test_no_gpu_is_a_clear_error(tmp_path):
 @pytest.mark.sweep
 def test_the_kit_runs_without_the_compiler_and_can_fail(tmp_path):
     folder, command = tmp_path / "kit", ("-m", "benchmarks.check_kernels", "--scale", "0.001")
-    export.export(folder, schedules.resolve_target("llvm"))
-    answers = torch.load(folder / check_kernels.ANSWERS)
+    export.export(folder, schedules.resolve_target("llvm"), shapes=["default"])
+    answers = torch.load(folder / kit.ANSWERS)
     answers["take, skip"][0] += 1
-    torch.save(answers, folder / check_kernels.ANSWERS)
-    result = python(*command, "--rounds", "0", cwd=folder, PYTHONPATH="")
-    outcomes = dict(re.findall(r"^(.{20})(right|WRONG)", result.stdout, re.M))
-    assert [name.strip() for name, x in outcomes.items() if x != "right"] == ["take"], result.stdout
-    assert (len(outcomes), result.returncode) == (len(gpu_cases.CALLS) + 3 + len(ROWS), 1)
-    assert "GB/s" in python(*command, "--only", "R1", "--rounds", "1", cwd=folder).stdout
+    torch.save(answers, folder / kit.ANSWERS)
+    command += ("--shapes", "default", "--seconds")
+    result = python(*command, "0", cwd=folder, PYTHONPATH="")
+    outcomes = dict(re.findall(r"^\| (.+?) \| (right|WRONG)", result.stdout, re.M))
+    assert [name for name, x in outcomes.items() if x != "right"] == ["take"], result.stderr
+    assert (len(outcomes), result.returncode) == (len(gpu_cases.CALLS) + 3 + len(JOBS), 1)
+    python(*command, "0.01", "--only", "R1", cwd=folder, PYTHONPATH="")
+    assert re.search(r"R1 \| right \| .*s \| \d+%", (folder / "table.md").read_text())
 
 
 @sample
 def test_the_kit_on_the_stand_in(gpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "ROWS", {"W3": ROWS["W3"]})
-    export.export(tmp_path, cuda("sm_90"))
-    monkeypatch.setattr(runtime, "kernels", check_kernels.KitKernels(tmp_path))
+    export.export(tmp_path, cuda("sm_90"), jobs=[])
+    monkeypatch.setattr(runtime, "kernels", kit.KitKernels(tmp_path))
     for name, check in check_kernels.checks(tmp_path, "cuda:0").items():
         if name not in check_kernels.TRAINING:  # PyTorch's backward engine needs a real GPU
             check()
-    check_kernels.check_row(ROWS["W3"].scaled(1e-4, 1e-3), "cuda:0", rounds=0)
 
 
 @pytest.mark.sweep
@@ -226,20 +229,35 @@ def test_the_kit_builds_for_a_gpu_and_is_small(tmp_path):
     assert sum(x.stat().st_size for x in files) < 60e6
 
 
-def test_the_extra_alone_compiles_by_nvrtc(monkeypatch):
-    if not cuda_extra_folder():
+def test_pytorchs_nvidia_wheels_alone_compile_exactly(monkeypatch, tmp_path):
+    """They lack libcu++. A toolkit's headers, or TVM's options, must not be needed either."""
+    if not (wheels := [x for x in cuda_folders() if x.name == "cu13"]):
         pytest.skip("the cuda extra is not installed")
-    monkeypatch.setenv("PATH", "")  # no nvcc, and TVM cannot even look for a toolkit
-    for name in ("CUDA_PATH", "CUDA_HOME", "TVM_CUDA_COMPILE_MODE"):
-        monkeypatch.delenv(name, raising=False)
+    (tmp_path / "include").mkdir()
+    (tmp_path / "lib").symlink_to(wheels[0] / "lib")
+    for header in (wheels[0] / "include").glob("*.h*"):
+        (tmp_path / "include" / header.name).symlink_to(header)
+    monkeypatch.setattr(_nvrtc, "cuda_folders", lambda: [tmp_path])
+    monkeypatch.setattr(_nvrtc, "_installation", _nvrtc._installation.__wrapped__)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("TVM_CUDA_COMPILE_MODE", raising=False)
     func = prim_func(
-        lambda o, a, i: o.index_reduce(o.index_fill(a, 0, i, -np.inf), 0, i, a, "amax", False),
+        lambda o, a, i: o.index_reduce(o.index_fill(a, 0, i, -np.inf), 0, i, a, "mean", False),
         [BRAIN_FLOATS[:4], I],
     )
     source = source_of(tirx.build(schedules.apply(func, cuda()), cuda(), PIPELINE))
+    environment = dict(os.environ)
     assert compile_cuda(source, cuda("sm_86")).startswith(b"\x7fELF")
-    assert b".target sm_90\n" in compile_cuda(source, cuda("sm_90"), portable=True)
-    assert "CUDA_PATH" not in os.environ
+    ptx = compile_cuda(source, cuda("sm_90"), portable=True).decode()
+    assert ".version 9.0\n.target sm_90\n" in ptx
+    assert "div.rn.f32" in ptx
+    assert not re.search(FAST_MATH, ptx)
+    assert os.environ == environment
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC failed.*nonsense"):
+        compile_cuda("nonsense;", cuda())
+    (tmp_path / "include/cuda_fp16.h").unlink()
+    with pytest.raises(OSError, match=r"headers are missing.*\[cuda\]"):
+        compile_cuda(source, cuda())
 
 
 @pytest.mark.parametrize(
@@ -252,7 +270,7 @@ def test_a_missing_library_is_named(monkeypatch, missing, message):
             raise OSError(f"{name}: cannot open shared object file")
 
     monkeypatch.setattr(_cuda, "ctypes", SimpleNamespace(CDLL=load))
-    monkeypatch.setattr(_cuda, "cuda_extra_folder", lambda: None)
+    monkeypatch.setattr(_cuda, "cuda_folders", list)
     monkeypatch.setattr(gpu, "cuda_runtime", _cuda.cuda_runtime.__wrapped__)
     with pytest.raises(RuntimeError, match=f"no GPU.*{message}") as caught:
         gpu.architecture("cuda:0")
@@ -262,7 +280,7 @@ def test_a_missing_library_is_named(monkeypatch, missing, message):
 @sample
 def test_tvms_runtime_loads_with_the_extras_libcudart():
     """The driver here is an empty library, so CUDA's real runtime finds it too old."""
-    if not cuda_extra_folder() or tvm.cuda().exist:
+    if not any(x.name == "cu13" for x in cuda_folders()) or tvm.cuda().exist:
         pytest.skip("this needs the cuda extra, and no GPU")
     script = """
 import tvm

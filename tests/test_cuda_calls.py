@@ -1,5 +1,7 @@
 """Calls on CUDA tensors, through the whole launch path, on the stand-in's GPUs."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -53,6 +55,7 @@ def on_gpu(*tensors, device="cuda:0"):
 @pytest.mark.parametrize(("call", "mode"), cases(["raise"], ["strict"]))
 def test_a_checked_call_waits_once(gpus, call, mode):
     operands, expected = on_gpu(A, IDS, V, OFFSETS), call(A.clone(), IDS, V, OFFSETS, mode)
+    takeput.take(*operands[:2], 0)  # the first check on a GPU allocates its mailbox
     with torch.cuda.stream(stream := standin.side_stream()):
         with standin.recording() as log:
             result = call(*operands, mode)
@@ -67,8 +70,9 @@ def test_a_checked_call_waits_once(gpus, call, mode):
 
 
 @pytest.mark.parametrize(("call", "mode"), cases(["skip"], ["clip", "wrap", "fill"]))
-def test_the_other_modes_never_wait_and_can_be_captured(gpus, call, mode):
+def test_the_other_modes_can_be_captured(gpus, call, mode):
     operands, later = on_gpu(A, IDS, V, OFFSETS), torch.tensor([-1, 2, 9, 2, 0])
+    takeput.take(*operands[:2], 0)
     with torch.cuda.stream(stream := standin.side_stream()):
         with standin.recording() as log, standin.capturing(stream) as replay:
             result = call(*operands, mode)
@@ -78,22 +82,77 @@ def test_the_other_modes_never_wait_and_can_be_captured(gpus, call, mode):
         torch.testing.assert_close(result.cpu(), call(A.clone(), later, V, OFFSETS, mode))
 
 
-def test_a_checked_call_refuses_to_be_captured(gpus):
+@pytest.mark.parametrize("mode", ["clip", "wrap", "fill", "skip"])
+def test_the_other_modes_never_wait_for_indices(gpus, mode):
     a, ids = on_gpu(A, IDS)
-    with (
-        torch.cuda.stream(stream := standin.side_stream()),
-        pytest.raises(RuntimeError, match="cudaErrorStreamCaptureUnsupported"),
-        standin.capturing(stream),
-    ):
-        takeput.take(a, ids, 0)
+    with standin.recording() as log:
+        takeput.take(a, ids, 0, mode)
+    assert (len(log.launches), log.waits) == (1, 0)
 
 
-def test_bad_offsets_raise_or_else_leave_their_bags_empty(gpus):
-    a, ids, offsets = on_gpu(A, IDS, torch.tensor([0, 1, 99]))
+def captured(call):
+    """A call's result, and the function that replays it."""
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
+    return result, graph.replay
+
+
+@pytest.mark.parametrize(("call", "mode"), cases(["raise"], []))
+def test_a_captured_check_writes_nothing_and_is_raised_by_the_next_wait(gpus, call, mode):
+    operands = a, ids, values, _ = on_gpu(A, IDS, V, OFFSETS)
+    result, replay = captured(lambda: call(*operands, mode))
+    a.copy_(A)
+    replay()
+    before = result.cpu()
+    torch.testing.assert_close(before, call(A.clone(), IDS, V, OFFSETS, mode))
+
+    ids.copy_(torch.tensor([0, 1, 9, 8, 0]))
+    replay()
+    assert torch.equal(result.cpu(), before)
+    other, good = on_gpu(A, IDS)
+    with pytest.raises(IndexError, match="index 9 is out of range"):
+        takeput.index_add(other, 0, good, values, out=other)
+    assert torch.equal(other.cpu(), A)
+    assert torch.equal(takeput.take(other, good, 0).cpu(), A[IDS])  # it is raised once
+
+
+@pytest.mark.filterwarnings("ignore:.*mode='fast'")
+@sample
+def test_modules_groupings_and_unchecked_bags_can_be_captured(gpus):
+    a, ids, values, offsets = on_gpu(A, IDS, V, OFFSETS)
+    module = takeput.nn.Embedding.from_pretrained(a)
+
+    def calls(module, a, ids, values, offsets):
+        segments = takeput.Segments(ids, 4, "skip")
+        sums = takeput.segment_reduce(values, segments, mode="skip")
+        return module(ids), sums, takeput.embedding_bag(a, ids, offsets, mode="fast")
+
+    results, replay = captured(lambda: calls(module, a, ids, values, offsets))
+    replay()
+    expected = calls(takeput.nn.Embedding.from_pretrained(A), A, IDS, V, OFFSETS)
+    assert all(map(torch.equal, (x.cpu() for x in results), expected))
+
+
+@pytest.mark.parametrize("mode", ["raise", "skip", pytest.param("clip", marks=sample)])
+def test_bad_offsets_raise_in_every_mode(gpus, mode):
+    a, ids, overrun, falling = on_gpu(A, IDS, torch.tensor([0, 1, 99]), torch.tensor([0, 3, 2]))
     with pytest.raises(ValueError, match="but 99 is outside 0 to 5"):
-        takeput.embedding_bag(a, ids, offsets)
-    bags = takeput.embedding_bag(a, ids, offsets, mode="skip").cpu()
-    assert torch.equal(bags, torch.stack([A[3], A[0] * 0, A[0] * 0]))
+        takeput.embedding_bag(a, ids, overrun, mode=mode)
+    with pytest.raises(ValueError, match="but 2 is outside 3 to 5"):
+        takeput.embedding_bag(a, ids, falling, mode=mode)
+
+
+def test_a_large_checked_call_returns_while_the_gpu_works(gpus):
+    table, ids = torch.ones(4, 1 << 14), torch.arange(256) % 4
+    operands = on_gpu(table, ids)
+    with standin.recording() as log:
+        result = takeput.take(*operands, 0)
+    assert [launch.longest_thread > 0 for launch in log.launches] == [True, False]
+    assert log.waits == 1
+    assert torch.equal(result.cpu(), table[ids])
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        takeput.take(operands[0], operands[1] + 1, 0)
 
 
 def test_scratch_is_pytorchs_and_is_given_back_even_after_an_error(gpus):
@@ -137,10 +196,11 @@ def test_no_memory_for_scratch(gpus, monkeypatch):
 def test_each_gpu_gets_its_own_kernel_and_the_current_one_stays(gpus):
     for gpu in (1, 0, 1):
         a, ids = on_gpu(A, IDS, device=f"cuda:{gpu}")
+        takeput.take(a, ids, 0), gc.collect()  # a dying module of an earlier test sets its GPU
         with standin.recording() as log:
             result = takeput.take(a, ids, 0)
         assert {launch.gpu for launch in log.launches} == {gpu}
-        assert driver.thread.device == 0
+        assert (driver.thread.device, log.contexts) == (0, {gpu})
         assert result.device == a.device
         assert torch.equal(result.cpu(), A[IDS])
     with pytest.raises(IndexError):

@@ -73,6 +73,17 @@ def test_a_model_gathers_its_checks_and_waits_once(gpus, compiled):
         assert log.waits == 1
 
 
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_record_stream_keeps_a_result_for_another_stream(gpus, compiled, is_recorded):
+    result = compiled(*on_gpu(TABLE, IDS))
+    address = result.data_ptr()
+    if is_recorded:
+        result.record_stream(standin.side_stream())
+    del result
+    GPUS[0].synchronize()
+    assert GPUS[0].memory.holds(address, 1) == is_recorded
+
+
 def test_inputs_on_the_host(gpus, compiled, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     torch.testing.assert_close(compiled(TABLE, IDS), expected_of(TABLE, IDS))
@@ -234,7 +245,8 @@ def test_a_batch_too_large_for_the_second_axis_of_a_grid(gpus, rng, batch, monke
     model, a = takeput.compile(module, "cuda"), rng.integers(0, 9, (70_000, 4, 4)).astype("f4")
     if batch is n:
         np.testing.assert_array_equal(model(a[:5], a[5:10]), a[:5] @ a[5:10])
-    monkeypatch.setattr(standin.kernels.Kernel, "_run", lambda *_: 0)  # it would take minutes
+    counts = standin.kernels._Launch()
+    monkeypatch.setattr(standin.kernels.Kernel, "_run", lambda *_: counts)  # it would take minutes
     with standin.recording() as log:
         model(a, a)
     assert max(launch.grid[0] for launch in log.launches) >= 70_000

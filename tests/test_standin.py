@@ -10,7 +10,7 @@ import pytest
 
 import takeput
 from schedules.cuda import _atomics, _rules, _scatter
-from schedules.machine import cuda_extra_folder, cuda_runtime
+from schedules.machine import cuda_folders, cuda_runtime
 
 from . import standin
 from .standin import GPUS, driver, kernels
@@ -33,6 +33,9 @@ extern "C" __global__ void reverse(int* x, long waits) {
 }
 extern "C" __global__ void shuffle(int* x) {
   x[threadIdx.x] = __shfl_down_sync(~0u, threadIdx.x, 1);
+}
+extern "C" __global__ void stride(int* x, long step) {
+  x[threadIdx.x * step] = 1;
 }
 extern "C" __global__ void narrow(float* x) {
   float value = x[threadIdx.x];
@@ -74,7 +77,7 @@ def download(address, count, dtype=np.int32, stream=0):
 
 
 def test_its_numbers_and_signatures_are_those_of_nvidias_headers():
-    if not (extra := cuda_extra_folder()):
+    if not (extra := next((x for x in cuda_folders() if (x / "include/cuda.h").exists()), None)):
         pytest.skip("the cuda extra is not installed")
     types = (extra / "include/driver_types.h").read_text()
     numbers = {name: int(n) for name, n in re.findall(r"^ +(cuda\w+) += +(\d+)\b", types, re.M)}
@@ -102,6 +105,16 @@ def test_barriers_and_shuffles():
         assert (download(x, 64).tolist() == backwards) == waits
     launch("shuffle", x, threads=64)
     assert download(x, 64).tolist() == [k + (k % 32 < 31) for k in range(64)]
+
+
+@pytest.mark.parametrize(("step", "sectors"), [(1, 8), (2, 16), (8, 64)])
+def test_it_counts_the_sectors_that_warps_touch(step, sectors):
+    kernel = kernels.load_module(kernels.image(SOURCE, "ptx", 80)[:-1], GPUS[0])["stride"]
+    values = [ctypes.c_long(x) for x in (upload(np.zeros(512, np.int32)), step)]
+    work = kernel.bind((1, 1, 1), (64, 1, 1), [*map(ctypes.addressof, values)], True)
+    with GPUS[0].memory.mapped():
+        counts = work()
+    assert (counts.sectors, counts.fewest_sectors) == (sectors, 8)
 
 
 def test_16_bit_floats_round_as_numpys_do(rng):

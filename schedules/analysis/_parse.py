@@ -13,6 +13,8 @@ from topi.tir import (
     COMBINE,
     EITHER,
     GROUP,
+    ROW_STEP,
+    TOTAL,
     TRUE,
     UNSCHEDULED,
     Buffer,
@@ -31,7 +33,20 @@ from topi.tir import (
     variable,
 )
 
-from ._stages import Accumulate, Axes, Axis, Group, Loops, Map, Reduce, S, Scatter, Stage, keep_axes
+from ._stages import (
+    Accumulate,
+    Axes,
+    Axis,
+    Group,
+    Loops,
+    Map,
+    Reduce,
+    RowStep,
+    S,
+    Scatter,
+    Stage,
+    keep_axes,
+)
 
 
 class UnknownFormError(Exception):
@@ -60,6 +75,9 @@ def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
             raise UnknownFormError(f"the loop over {var.name} is already scheduled")
     elif _is_attribute(node, UNSCHEDULED) and not axes:
         pass
+    elif _is_attribute(node, TOTAL) and not axes:
+        for stage in _walk(node.body, (), scratch):
+            yield replace(stage, is_total=True) if isinstance(stage, Scatter) else stage
     elif _is_attribute(node, GROUP):
         yield _group(node, axes)
     elif _is_attribute(node, EITHER) and not axes:
@@ -112,6 +130,9 @@ def _scatter(node: Stmt, axes: Axes) -> Scatter:
     guard = TRUE
     if isinstance(node, tirx.IfThenElse) and node.else_case is None:
         guard, node = node.condition, node.then_case
+    if _is_attribute(node, ROW_STEP):
+        target, term, rate, eps, *accumulator = (x.value for x in tirx.stmt_list(node.body)[:-1])
+        return RowStep(axes, target, term, guard, "add", rate, eps, next(iter(accumulator), None))
     if _is_attribute(node, ACCUMULATE):
         old, *shown, total, _ = tirx.stmt_list(node.body.body)
         reduction, include_self = str(node.body.value.value), bool(int(node.value))
@@ -170,5 +191,7 @@ def _is_plain(body: Stmt) -> bool:
 
 
 def _without_unit_axes(stage: S) -> S:
+    if isinstance(stage, RowStep):
+        return stage
     zeros = {axis.var: i64(0) for axis in stage.all_axes() if is_constant(axis.extent, 1)}
     return keep_axes(stage.map(lambda part: substitute(part, zeros)), lambda a: a.var not in zeros)

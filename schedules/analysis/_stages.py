@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from topi.tir import (
+    POSITION,
     TRUE,
     Accumulation,
     Binary,
@@ -18,11 +19,13 @@ from topi.tir import (
     Load,
     Stmt,
     Var,
+    adagrad_rate,
     collect,
     dtype_of,
     i64,
     product,
     rewrite,
+    rewrite_calls,
     substitute,
     unravel_index,
     uses,
@@ -149,6 +152,7 @@ class Scatter(Store):
 
     guard: Expr
     combiner: str
+    is_total: bool = field(default=False, kw_only=True)  # then any fixed order will do
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +175,45 @@ class Accumulate(Scatter):
     def _accumulation(self) -> Accumulation:
         reduction = "mean" if self.averages else self.combiner
         return Accumulation(reduction, self.include_self, dtype_of(self.target))
+
+
+@dataclass(frozen=True, eq=False)
+class RowStep(Scatter):
+    """An optimiser's step: `target -= rate * total`, where `total` sums a row's updates.
+
+    Its axes are the members and the columns.
+    """
+
+    rate: Expr
+    eps: Expr
+    accumulator: Load | None  # of the target's row, for row-wise Adagrad
+
+    @property
+    def member(self) -> Axis:
+        return self.axes[0]
+
+    @property
+    def column(self) -> Axis:
+        return self.axes[1]
+
+    @property
+    def width(self) -> int:
+        return int(self.column.extent)
+
+    def written(self) -> list[Buffer]:
+        return [x.source for x in (self.target, self.accumulator) if x is not None]
+
+    def accumulator_of(self, row: Expr) -> Load:
+        assert self.accumulator is not None
+        return rewrite_calls(self.accumulator, POSITION, lambda _: row)
+
+    def rate_for(self, code: Code, row: Expr, squares: Expr | None) -> Expr:
+        """A row's rate. With an accumulator, this adds the `squares` of the row's total to it."""
+        if squares is None:
+            return self.rate
+        return adagrad_rate(
+            code, self.accumulator_of(row), squares, self.width, self.rate, self.eps
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Atomic updates of device memory."""
+"""Atomic updates of device memory, and other exchanges between threads."""
 
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
@@ -21,10 +21,73 @@ __device__ __forceinline__ int64_t takeput_fetch_add(int64_t* to, int64_t value)
   return atomicAdd(({_WIDE}*)to, ({_WIDE})value);
 }}
 """
+_ARRIVE = f"""
+__device__ __forceinline__ int64_t takeput_arrive(int64_t* counter) {{
+  __threadfence();
+  int64_t earlier = atomicAdd(({_WIDE}*)counter, 1ull);
+  __threadfence();
+  return earlier;
+}}
+"""
+_FRESH = """
+template <typename T> __device__ __forceinline__ T takeput_fresh(T* at) { return *(volatile T*)at; }
+"""
+_SHUFFLE = """
+template <typename T> __device__ __forceinline__ T takeput_shuffle_down(T value, int lanes) {
+  return __shfl_down_sync(~0u, value, lanes);
+}
+"""
+_BROADCAST = """
+template <typename T> __device__ __forceinline__ T takeput_broadcast(T value, int team) {
+  return __shfl_sync(~0u, value, 0, team);
+}
+"""
+SHUFFLED_TYPES = ("float32", "float64", "int32", "int64", "uint32", "uint64")
 _FLOAT_ADD = """
 template <typename T>
 __device__ __forceinline__ void takeput_add_float(T* to, decltype(T()) value) {
   atomicAdd(to, value);
+}
+"""
+# A float32 atomic flushes subnormals. That cannot show beside a term of 2^-100 or more, so only
+# smaller terms take the long way. sm_90 adds four lanes at once.
+_FLOAT32_ADD = """
+template <int LANES> __device__ __forceinline__ void takeput_add_lanes(float* to, float* values) {
+  bool is_exact = true, has_zero = false;
+  for (int lane = 0; lane < LANES; ++lane) {
+    unsigned size = __float_as_uint(values[lane]) << 1;
+    has_zero |= !size;
+    is_exact &= !size || size >= 27u << 24;
+  }
+  if (has_zero) {  // which would flush a subnormal that is there
+    alignas(16) float old[LANES];
+    if constexpr (LANES == 4) *(float4*)old = *(float4*)to;
+    else old[0] = *to;
+    for (int lane = 0; lane < LANES; ++lane)
+      is_exact &= (__float_as_uint(old[lane]) << 1) - 1 >= (1u << 24) - 1;
+  }
+  if (is_exact) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (LANES == 4) {
+      atomicAdd((float4*)to, make_float4(values[0], values[1], values[2], values[3]));
+      return;
+    }
+#endif
+    for (int lane = 0; lane < LANES; ++lane) atomicAdd(to + lane, values[lane]);
+    return;
+  }
+  for (int lane = 0; lane < LANES; ++lane)
+    for (unsigned seen = __float_as_uint(to[lane]), expected = ~seen; seen != expected;) {
+      float sum, first = __int_as_float(expected = seen), second = values[lane];
+      asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(first), "f"(second));
+      seen = atomicCAS((unsigned*)to + lane, expected, __float_as_uint(sum));
+    }
+}
+__device__ __forceinline__ void takeput_add_float32(
+    float* to, int lanes, float a, float b = 0, float c = 0, float d = 0) {
+  float values[] = {a, b, c, d};
+  if (lanes == 4) takeput_add_lanes<4>(to, values);
+  else takeput_add_lanes<1>(to, values);
 }
 """
 _EXTREME = """
@@ -70,10 +133,44 @@ def fetch_add(counter: Load, amount: Expr) -> Expr:
     )
 
 
+def arrive(counter: Load) -> Expr:
+    """How many threads came to a counter before this one, which now sees what they wrote."""
+    pointer = tirx.address_of(counter)
+    return cuda_func_call("takeput_arrive", pointer, source_code=_ARRIVE, return_type="int64")
+
+
+def fresh(load: Load) -> Expr:
+    """A load of what another thread of this kernel may have written."""
+    pointer, dtype = tirx.address_of(load), dtype_of(load)
+    return cuda_func_call("takeput_fresh", pointer, source_code=_FRESH, return_type=dtype)
+
+
+def shuffle_down(value: Expr, lanes: Expr | int) -> Expr:
+    """The value of the thread so many lanes up. The whole warp must ask."""
+    return cuda_func_call(
+        "takeput_shuffle_down", value, lanes, source_code=_SHUFFLE, return_type=dtype_of(value)
+    )
+
+
+def broadcast(value: Expr, team: int) -> Expr:
+    """The value of the first of each `team` neighbouring threads. The whole warp must ask."""
+    return cuda_func_call(
+        "takeput_broadcast", value, team, source_code=_BROADCAST, return_type=dtype_of(value)
+    )
+
+
+def add_float32(code: Code, target: Load, values: list[Expr]) -> None:
+    """Adds one value, or four from a `target` that is aligned to 16 bytes."""
+    arguments = tirx.address_of(target), len(values), *values
+    code.evaluate(cuda_func_call("takeput_add_float32", *arguments, source_code=_FLOAT32_ADD))
+
+
 def apply(code: Code, combiner: str, target: Load, value: Expr) -> None:
     dtype, bits = dtype_of(target), 8 * item_bytes(target)
     is_word = "int" in dtype and bits >= 32
-    if combiner == "add" and (is_word or "float" in dtype):
+    if (combiner, dtype) == ("add", "float32"):
+        add_float32(code, target, [value])
+    elif combiner == "add" and (is_word or "float" in dtype):
         source = _ADD if is_word else _FLOAT_ADD
         name = "takeput_add" if is_word else "takeput_add_float"
         code.evaluate(cuda_func_call(name, tirx.address_of(target), value, source_code=source))
@@ -102,8 +199,8 @@ def exact_step(combiner: str, old: Expr, new: Expr) -> Expr:
 def rounded(value: Expr) -> Expr:
     """`value`, rounded as IEEE 754 says.
 
-    TVM compiles with fast math, which fuses products into sums, flushes subnormals and divides
-    approximately. It leaves these spellings alone.
+    Plain `tvm.compile` uses fast math, which fuses products into sums, flushes subnormals and
+    divides approximately. It leaves these spellings alone.
     """
 
     def exact(node: Binary) -> Expr:

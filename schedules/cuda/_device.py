@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import tvm
+import tvm_ffi
 from tvm import te, tirx
 
 from topi.tir import (
@@ -12,16 +14,17 @@ from topi.tir import (
     IF_THEN_ELSE,
     TRUE,
     Buffer,
+    Call,
     Code,
     Expr,
     Load,
     Root,
     all_of,
     any_of,
-    collect,
     distinct,
     dtype_of,
     equal,
+    guarded,
     i64,
     is_call,
     is_constant,
@@ -33,6 +36,7 @@ from topi.tir import (
 from ..analysis import (
     Axes,
     Axis,
+    Check,
     Memory,
     Stage,
     Values,
@@ -46,7 +50,12 @@ from ..analysis import (
 )
 from ..thresholds import Thresholds
 
+if TYPE_CHECKING:
+    from ._grouped import Sorts
+
 WIDE_BYTES = 16  # the widest access of one thread
+RESIDENT_THREADS = 1 << 18  # about as many as a large GPU runs at once
+_THREADS_AT_64_REGISTERS, _MOST_RESIDENT_BLOCKS = 1024, 16  # on one multiprocessor
 
 
 @dataclass(frozen=True)
@@ -57,8 +66,17 @@ class Device:
     thresholds: Thresholds
     memory: Memory
     deterministic: bool
+    sorts: "Sorts"
+    is_live: Expr  # on the host: no check there has failed
     flag: Buffer | None = None  # set by any thread that meets an invalid index
     proceed: Expr = field(default_factory=lambda: TRUE)  # where false, a thread does nothing
+    row_checks: tuple[Check, ...] = ()  # for a reduction to make, before it reads a row's terms
+
+    def if_it_has_work(self, stage: Stage) -> AbstractContextManager[None]:
+        return self.code.when(tirx.all(self.is_live, stage.has_work))
+
+    def with_thresholds(self, **changes: int) -> "Device":
+        return replace(self, thresholds=self.thresholds._replace(**changes))
 
     def bind(self, root: Root, at: Values, variant: "Variant | None" = None) -> Root:
         """`root` with its positions computed at `at`, each once."""
@@ -75,17 +93,14 @@ def grid(device: Device, total: Expr, each: int = 1) -> Iterator[list[Expr]]:
     code, threads, most = device.code, device.thresholds.gpu_threads, device.thresholds.gpu_blocks
     total, per_block = code.let("total", total), threads * each
     with code.when(total > 0):  # TVM would launch one block
-        blocks = code.let(
-            "blocks", tirx.min(tirx.truncdiv(total + (per_block - 1), per_block), most)
-        )
-        turns = code.let("turns", tirx.truncdiv(total - 1, tirx.max(blocks, 1) * per_block) + 1)
+        blocks = code.let("blocks", tirx.min(ceiling(total, per_block), most))
+        turns = code.let("turns", ceiling(total, tirx.max(blocks, 1) * per_block))
         with (
-            _bound(code, "blockIdx.x", blocks) as block,
-            _bound(code, "threadIdx.x", i64(threads)) as thread,
+            launch(code, blocks, threads) as (block, thread),
             code.when(device.proceed),
             code.loop("turn", turns) as turn,
         ):
-            first = code.let("first", (turn * blocks + block) * per_block + thread)
+            first = computed_once(code, "first", (turn * blocks + block) * per_block + thread)
             yield [first + step * threads for step in range(each)]
 
 
@@ -93,6 +108,28 @@ def grid(device: Device, total: Expr, each: int = 1) -> Iterator[list[Expr]]:
 def each_item(device: Device, total: Expr) -> Iterator[Expr]:
     with grid(device, total) as (item,), device.code.when(item < total):
         yield item
+
+
+@contextmanager
+def launch(code: Code, blocks: Expr, threads: int) -> Iterator[tuple[Expr, Expr]]:
+    """A kernel. Its threads get at most 64 registers, so that enough run to hide latency."""
+    resident = min(_THREADS_AT_64_REGISTERS // threads, _MOST_RESIDENT_BLOCKS)
+    with (
+        _bound(code, "blockIdx.x", blocks) as block,
+        _bound(code, "threadIdx.x", i64(threads)) as thread,
+        code.attribute("tirx.launch_bounds_min_blocks_per_sm", i64(resident)),
+    ):
+        yield block, thread
+
+
+def ceiling(dividend: Expr, divisor: Expr | int) -> Expr:
+    """The quotient, rounded up, of a dividend that is above `-divisor`."""
+    return tirx.truncdiv(dividend + divisor - 1, divisor)
+
+
+def computed_once(code: Code, name: str, value: Expr) -> Expr:
+    """As `code.let`. TVM copies a let's arithmetic into every use, and then compiles slowly."""
+    return code.let(name, code.cell(name, value)[0])
 
 
 def _bound(code: Code, name: str, extent: Expr) -> AbstractContextManager[Expr]:
@@ -145,14 +182,25 @@ class Variant:
             else:
                 code.store(wide.source, [base + lane], registers[lane + start])
 
-    def lane_values(self, code: Code, value: Expr, at: Values) -> list[Expr]:
-        """`value` for each lane, having read what it can with 16-byte accesses."""
+    def lane_values(
+        self, code: Code, value: Expr, at: Values, total: Expr | None = None
+    ) -> list[Expr]:
+        """`value` for each lane, having read what it can with 16-byte accesses.
+
+        `total` is a variable that the caller will replace in each lane.
+        """
         if self.lanes == 1:
             return [self.addressed(substitute(value, at))]
         column, staged = self.axes[-1].var, []
-        for load in wide_loads(value, column, self.lanes):
+        value = read_once(
+            code, value, lambda x: not uses(x, column), lambda x: self.addressed(substitute(x, at))
+        )
+        for load, is_read in _wide_loads(value, column, self.lanes):
+            if total is not None and uses(is_read, total):
+                continue
             registers = code.array("loaded", self.lanes, dtype_of(load))
-            self.move(code, substitute(load, at), registers, 0, reading=True)
+            with code.when(self.addressed(substitute(is_read, at))):
+                self.move(code, substitute(load, at), registers, 0, reading=True)
             staged.append((load, registers))
 
         def lane_value(lane: int) -> Expr:
@@ -176,38 +224,89 @@ class Variant:
 
 
 def each_variant(
-    device: Device, stage: Stage, wide: Sequence[Load], write: Callable[[Variant], None]
+    device: Device,
+    stage: Stage,
+    wide: Sequence[Load],
+    write: Callable[[Variant], None],
+    try_narrow: bool = True,
 ) -> None:
     """Write `stage` for each offset width, with and without 16-byte accesses to `wide`."""
     code, axes = device.code, stage.axes
-    buffers = distinct(load.source for load in loads(stage.parts()))
-    fits = all_of(x < 2**31 for x in (size(axes), *map(device.memory.reach, buffers)))
     lanes = WIDE_BYTES // item_bytes(wide[0]) if wide else 1
-    aligned = _aligned(stage, wide, lanes) if wide else FALSE
+    aligned = is_aligned(stage, axes[-1], wide, lanes) if wide else FALSE
 
     def with_width(narrow: bool) -> None:
         variants = Variant(axes, lanes, narrow), Variant(axes, 1, narrow)
         code.branch(aligned, lambda: write(variants[0]), lambda: write(variants[1]))
 
+    buffers = distinct(load.source for load in loads(stage.parts()))
+    reaches = size(axes), *map(device.memory.reach, buffers if try_narrow else ())
+    fits = try_narrow and all_of(reach < 2**31 for reach in reaches)
     code.branch(fits, lambda: with_width(True), lambda: with_width(False))
 
 
+def read_once(
+    code: Code, value: Expr, is_shared: Callable[[Load], bool], placed: Callable[[Load], Expr]
+) -> Expr:
+    """`value`, with a variable for each load that `is_shared` and that it always makes."""
+    shared = [x for x in distinct(loads(value)) if is_shared(x)]
+    inner = loads([offset_of(x) for x in shared])
+    always = [
+        x
+        for x in shared
+        if is_constant(_is_read(x, value), 1) and not any(equal(x, y) for y in inner)
+    ]
+    held = [(load, code.let("shared", placed(load))) for load in always]
+
+    def variable_for(load: Load) -> Expr:
+        return next((variable for other, variable in held if equal(load, other)), load)
+
+    return tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, variable_for), order="pre")
+
+
 def wide_loads(value: Expr, column: Expr, lanes: int) -> list[Load]:
-    """The loads of `value` that run along `column`, and that no condition protects."""
-    conditionals = [call for call in collect(value, tvm.ir.Call) if is_call(call, IF_THEN_ELSE)]
-    protected = loads([list(call.args)[1:] for call in conditionals])
-    return distinct(
-        load
-        for load in loads(value)
-        if item_bytes(load) * lanes == WIDE_BYTES
-        and dtype_of(load) != "bool"
-        and is_constant(stride(load, column), 1)
-        and not any(equal(load, other) for other in protected)
-    )
+    """The loads of `value` that can be 16 bytes wide along `column`."""
+    return [load for load, _ in _wide_loads(value, column, lanes)]
 
 
-def _aligned(stage: Stage, wide: Sequence[Load], lanes: int) -> Expr:
-    column, moving = stage.axes[-1], [axis.var for axis in stage.all_axes()]
+def _wide_loads(value: Expr, column: Expr, lanes: int) -> list[tuple[Load, Expr]]:
+    """Each with the condition under which `value` reads it, which all lanes must share."""
+    found = []
+    for load in distinct(loads(value)):
+        is_wide = item_bytes(load) * lanes == WIDE_BYTES and dtype_of(load) != "bool"
+        if is_wide and is_constant(stride(load, column), 1):
+            found.append((load, _is_read(load, value)))
+    return [(load, is_read) for load, is_read in found if not uses(is_read, column)]
+
+
+def _is_read(load: Load, value: Expr) -> Expr:
+    """The condition under which evaluating `value` makes `load`."""
+    choices: list[Call] = []
+
+    def set_aside(call: Call) -> Expr:
+        if not is_call(call, IF_THEN_ELSE):
+            return call
+        choices.append(call)
+        return tirx.Var("choice", call.ty)
+
+    def is_made(root: Expr) -> Expr:
+        outside = tvm_ffi.structural_map(root, (tvm.ir.Call, set_aside), order="pre")
+        found, choices[:] = list(choices), []
+        if any(equal(load, other) for other in loads(outside)):
+            return TRUE
+        return any_of(map(in_choice, found))
+
+    def in_choice(choice: Call) -> Expr:
+        in_condition, then, otherwise = map(is_made, choice.args)
+        in_sides = then if equal(then, otherwise) else guarded(choice.args[0], then, otherwise)
+        return any_of([in_condition, in_sides])
+
+    return is_made(value)
+
+
+def is_aligned(stage: Stage, column: Axis, wide: Sequence[Load], lanes: int) -> Expr:
+    """Whether `column` divides into `lanes`, and each of `wide` starts its rows on 16 bytes."""
+    moving = [axis.var for axis in stage.all_axes()]
 
     def multiple(expr: Expr) -> Expr:
         if not loads(expr) and not any(uses(expr, var) for var in moving):

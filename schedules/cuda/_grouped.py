@@ -1,65 +1,158 @@
-"""The GPU rules that sort by destination: scatters in the sequential order, and grouping."""
+"""The GPU rules that sort by destination: scatters in a fixed order, and grouping."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from topi.tir import Expr, i64, substitute
+from topi.spec import accumulator, is_float
+from topi.tir import (
+    Expr,
+    Var,
+    combine,
+    dtype_of,
+    equal,
+    guarded,
+    i64,
+    identity,
+    substitute,
+    uses,
+    variable,
+)
 
-from ..analysis import Accumulate, Group, Scatter, Step, Values, offset_of, scatter_rows, size
-from . import _atomics
-from ._device import Device, Variant, each_item
-from ._sort import sort_by_key
+from ..analysis import (
+    Accumulate,
+    Axes,
+    Axis,
+    Group,
+    Reduce,
+    Scatter,
+    Stage,
+    Step,
+    Values,
+    offset_of,
+    scatter_rows,
+    values_at,
+)
+from ._device import Device, each_item
+from ._reduce import write_reduction
+from ._scatter import needs_sort
+from ._sort import Sorted, sort_by_key
 
-_DROPPED = 2**63 - 1  # the key of an update that its mode drops
+_EXTREMES = "min", "max"
+_POINTS = [variable("axis") for _ in range(64)]
+
+
+class Sorts:
+    """The sorts that a function has made. Its stages share one as long as their keys agree."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[list[Expr], Sorted]] = []
+
+    def by(self, device: Device, axes: Axes, key: Expr, limit: Expr, stage: Stage) -> Sorted:
+        only_if = tirx.all(device.is_live, stage.only_if)
+        form = _form(axes, [key, limit, only_if])
+        if found := [made for other, made in self._made if equal(form, other)]:
+            return found[0]
+
+        def key_at(at: Values) -> Expr:
+            return substitute(device.bind(key, at), at)
+
+        self._made.append((form, sort_by_key(device, axes, key_at, limit, only_if)))
+        return self._made[-1][1]
+
+    def forget_what_changes(self, stage: Stage) -> None:
+        written = stage.written()
+        self._made = [x for x in self._made if not any(uses(x[0], buffer) for buffer in written)]
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A scatter's updates, sorted by destination. Each run of them is a row of a reduction."""
+
+    reduction: Reduce
+    row: Expr  # the number of a run's destination
+    has_members: Expr
+    members: Expr  # of all runs
+
+
+@contextmanager
+def sorted_runs(device: Device, step: Step) -> Iterator[Runs]:
+    """The block runs only if the stage has work."""
+    stage, (outer, tail) = step.stage, scatter_rows(step)
+    assert isinstance(stage, Scatter) and step.rows and step.target_in_row
+    row, rows = step.rows
+    updates = device.sorts.by(device, outer, guarded(stage.guard, row, rows), rows, stage)
+    with device.if_it_has_work(stage):
+        count, bounds = updates.runs(device)
+        run, member = variable("run"), variable("member")
+        start, length = bounds[run], bounds[run + 1] - bounds[run]
+        target = step.target_in_row(updates.key(start))
+        term = substitute(stage.value, values_at(outer, updates.point(start + member)))
+        wide = stage if isinstance(stage, Accumulate) else None
+        initial = wide.initial(target) if wide else target
+        total = variable("total", dtype_of(initial))
+        reduction = Reduce(
+            (Axis(run, count), *tail),
+            target,
+            combine(stage.combiner, total, term),
+            (Axis(member, length),),
+            total,
+            initial,
+            wide.finish(total, length) if wide else total,
+        )
+        yield Runs(reduction, updates.key(start), length > 0, updates.count)
 
 
 def scatter_in_order(device: Device, step: Step) -> str | None:
-    """One thread for each element of a destination combines its updates, in a register."""
     if not isinstance(stage := step.stage, Scatter):
         return None
-    code, (outer, tail) = device.code, scatter_rows(step)
-    row_start = substitute(offset_of(stage.target), {axis.var: i64(0) for axis in tail})
-
-    def key_at(at: Values) -> Expr:
-        key, guard = substitute(device.bind([row_start, stage.guard], at), at)
-        return tirx.if_then_else(guard, key, i64(_DROPPED))
-
-    updates, width = sort_by_key(device, outer, key_at), code.let("width", size(tail))
-    wide = stage if isinstance(stage, Accumulate) else None
-    with each_item(device, updates.count * width) as item:
-        head = code.let("head", tirx.truncdiv(item, width))
-        key = code.let("key", updates.key(head))
-        starts_run = tirx.if_then_else(head > 0, updates.key(head - 1) != key, True)
-        with code.when(tirx.all(key != i64(_DROPPED), starts_run)):
-            along = Variant(tail).values_at(code, tirx.truncmod(item, width))
-
-            def update(rank: Expr) -> Values:
-                return along | Variant(outer).values_at(code, code.let("turn", updates.point(rank)))
-
-            first, cursor = update(head), code.cell("cursor", head)
-            target = substitute(device.bind(stage.target, first), first)
-            total = code.cell("total", wide.initial(target) if wide else target)
-            has_more = cursor[0] < updates.count
-            with code.repeat_while(
-                tirx.if_then_else(has_more, updates.key(cursor[0]).equal(key), False)
-            ):
-                at = update(cursor[0])
-                value = substitute(device.bind(stage.value, at), at)
-                code.store(total, 0, _atomics.exact_step(stage.combiner, total[0], value))
-                code.store(cursor, 0, cursor[0] + 1)
-            result = wide.finish(total[0], cursor[0] - head) if wide else total[0]
-            code.store(target.source, offset_of(target), _atomics.rounded(result))
+    in_order = device.deterministic and is_float(dtype_of(stage.target)) and not stage.is_total
+    with sorted_runs(device, step) as runs:
+        write_reduction(device, runs.reduction, in_order, runs.has_members, runs.members)
     return "scatter by sorting"
+
+
+def with_fills_merged(steps: list[Step], deterministic: bool) -> list[Step]:
+    """A scatter that ignores old values first fills its destinations. A sorted one need not."""
+    merged = steps[:1]
+    for step in steps[1:]:
+        fill, stage = merged[-1].stage, step.stage
+        if type(stage) is Scatter and _fills_for(fill, stage) and needs_sort(stage, deterministic):
+            value = stage.value.astype(accumulator(dtype_of(stage.target)))
+            parts = stage.axes, stage.target, value, stage.guard, stage.combiner
+            stage = Accumulate(*parts, False, False, only_if=stage.only_if, is_total=stage.is_total)
+            step = replace(step, stage=stage, checks=merged.pop().checks + step.checks)
+        merged.append(step)
+    return merged
+
+
+def _fills_for(fill: Stage, stage: Scatter) -> bool:
+    if type(fill) is not Scatter or fill.combiner != "update" or stage.combiner not in _EXTREMES:
+        return False
+    first, second = (_form(x.axes, [x.target, x.guard, x.only_if]) for x in (fill, stage))
+    return equal([fill.value, *first], [identity(stage.combiner, dtype_of(fill.value)), *second])
+
+
+def _form(axes: Axes, parts: list[Expr]) -> list[Expr]:
+    """`parts` and the extents, in variables that two stages can be compared in."""
+    names: dict[Var, Expr] = {axis.var: _POINTS[k] for k, axis in enumerate(axes)}
+    return list(substitute([*parts, *(axis.extent for axis in axes)], names))
 
 
 def group(device: Device, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Group):
         return None
-    code = device.code
-    ids = sort_by_key(device, stage.axes, lambda at: substitute(device.bind(stage.key, at), at))
+    code, offsets = device.code, stage.offsets
+    ids = device.sorts.by(device, stage.axes, stage.key, stage.count, stage)
     with each_item(device, ids.count) as rank:
-        code.store(stage.order.source, offset_of(stage.order) + rank, ids.point(rank))
-    if stage.offsets is not None:
-        with each_item(device, stage.count + 1) as segment:
-            start = ids.lower_bound(code, segment)
-            code.store(stage.offsets.source, offset_of(stage.offsets) + segment, start)
+        code.store(
+            stage.order.source, offset_of(stage.order) + rank, ids.point(ids.first(code) + rank)
+        )
+    if offsets is not None:
+        with each_item(device, tirx.Select(ids.count > 0, stage.count + 1, i64(0))) as segment:
+            first = ids.first(code)
+            start = ids.lower_bound(code, first, segment) - first
+            code.store(offsets.source, offset_of(offsets) + segment, start)
     return "group"

@@ -8,11 +8,24 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
 from tvm.ir import StringImm
 
-from topi.tir import TRUE, Buffer, Code, Expr, i64, raise_formatted, substitute
+from topi.tir import (
+    TRUE,
+    Buffer,
+    Code,
+    Expr,
+    equal,
+    i64,
+    raise_formatted,
+    rewrite,
+    substitute,
+    uses,
+    variable,
+)
 
-from ..analysis import Check, Values, every, loads
+from ..analysis import Axis, Check, Values, count, every, loads
 from . import _atomics, _runtime
 from ._device import Device, Variant, each_item
 
@@ -20,8 +33,20 @@ _FLAG = 0  # set by any thread that meets a failure
 _EARLIEST = 1  # the first item that fails, counted back from the last
 _KIND, _TEMPLATE = 2, 3  # the host's addresses of the exception's name and of its printf format
 _NUMBERS = (4, 5, 6)
-NOTE_WORDS = 7
+_SUSPECT = 7  # set if any index is bad, even one that no row reads
+NOTE_WORDS = 8  # as in takeput/runtime/native/gpu_checks.c
+_CLEARED = 1  # `in_use` is this, or else the receipt for notes that are on their way to the host
+_FROM_MAILBOX = 2  # the flag of a failure that a captured call left
 _SEARCH_BLOCKS = 512  # a model launches the search on every call, so it must be quick to skip
+_MAIL = f"""
+__device__ __forceinline__ void takeput_mail(int64_t address, int64_t* notes) {{
+  int64_t* mailbox = (int64_t*)address;
+  if (mailbox[{_FLAG}]) return;  // the first failure stays
+  for (int word = {_KIND}; word < {_SUSPECT}; ++word) mailbox[word] = notes[word];
+  __threadfence();
+  mailbox[{_FLAG}] = {_FROM_MAILBOX};
+}}
+"""
 _UNEXPLAINED = "indices or offsets changed while a kernel was reading them"
 
 
@@ -32,8 +57,23 @@ class Notes:
 
     def start(self, code: Code) -> None:
         with code.when(self.in_use[0].equal(0)):
-            _runtime.fill_bytes(code, self.words, 0)
-            code.store(self.in_use, 0, i64(1))
+            with code.when(_runtime.ask_runtime(code, "inherit", self._address).equal(0)):
+                _runtime.fill_bytes(code, self.words, 0)
+            code.store(self.in_use, 0, i64(_CLEARED))
+
+    def mailbox(self, code: Code) -> Expr:
+        """The address at which to leave a failure, if a CUDA graph is being captured; or 0."""
+        return _runtime.ask_runtime(code, "mailbox", i64(0))
+
+    def post(self, code: Code) -> None:
+        """Send the flag to the host now, since no later kernel has anything to add."""
+        with code.when(self.in_use[0].equal(_CLEARED)):
+            receipt = _runtime.ask_runtime(code, "post", self._address)
+            code.store(self.in_use, 0, tirx.max(receipt, _CLEARED))
+
+    @property
+    def _address(self) -> Expr:
+        return _runtime.address_of(tirx.address_of(self.words[0]))
 
     def unless_flagged(self, device: Device) -> Device:
         """For kernels that must not run after a failure."""
@@ -43,16 +83,19 @@ class Notes:
 
     def test(self, device: Device, check: Check) -> None:
         """Set the flag if `check` fails anywhere."""
-        with _each_failure(self.unless_flagged(device), check):
-            device.code.store(self.words, _FLAG, i64(1))
+        code, device = device.code, self.unless_flagged(device)
+        if whole := _on_whole_buffer(device, check):  # evenly divided, however long a row is
+            with _each_failure(device, whole):
+                code.store(self.words, _SUSPECT, i64(1))
+            device = replace(device, proceed=tirx.all(device.proceed, self.words[_SUSPECT] != 0))
+        with _each_failure(device, check):
+            code.store(self.words, _FLAG, i64(1))
 
-    def describe(self, device: Device, check: Check) -> None:
+    def describe(self, device: Device, check: Check, mailbox: Expr) -> None:
         """If the flag is set and no earlier check explains it, note where `check` first fails."""
         code, words, items = device.code, self.words, _items(check)
-        thresholds = device.thresholds
         device = replace(
-            device,
-            thresholds=thresholds._replace(gpu_blocks=min(thresholds.gpu_blocks, _SEARCH_BLOCKS)),
+            device.with_thresholds(gpu_blocks=min(device.thresholds.gpu_blocks, _SEARCH_BLOCKS)),
             proceed=tirx.all(words[_FLAG] != 0, words[_TEMPLATE].equal(0)),
         )
         kind, template = (
@@ -68,15 +111,30 @@ class Notes:
                     code.store(words, slot, substitute(number, point))
                 code.store(words, _KIND, kind)
                 code.store(words, _TEMPLATE, template)
+                with code.when(mailbox != 0):
+                    pointer = tirx.address_of(words[0])
+                    code.evaluate(
+                        cuda_func_call("takeput_mail", mailbox, pointer, source_code=_MAIL)
+                    )
 
     @contextmanager
-    def when_flagged(self, code: Code) -> Iterator[None]:
-        """Waits for the stream, then raises after the block if the flag is set."""
-        seen = code.array("seen", NOTE_WORDS, "int64")
-        _runtime.download(code, self.words, seen)
-        _runtime.wait(code)
-        with code.when(seen[_FLAG] != 0):
+    def when_flagged(self, code: Code, mailbox: Expr | int = 0) -> Iterator[None]:
+        """Waits for the checks, and if the flag is set runs the block and raises.
+
+        With a mailbox it does not wait. It always runs the block, and never raises.
+        """
+        seen, is_captured = code.array("seen", NOTE_WORDS, "int64"), i64(mailbox) != 0
+        code.store(seen, _FLAG, i64(0))
+        self.post(code)
+        with code.when(self.in_use[0] != _CLEARED):
+            code.store(seen, 0, self.in_use[0])
+            _runtime.ask_runtime(code, "collect", _runtime.address_of(tirx.address_of(seen[0])))
+        with code.when(tirx.all(self.in_use[0].equal(_CLEARED), tirx.Not(is_captured))):
+            _runtime.download(code, self.words, seen)
+            _runtime.wait(code)
+        with code.when(tirx.any(is_captured, seen[_FLAG] != 0)):
             yield
+        with code.when(seen[_FLAG] != 0):
             with code.when(seen[_TEMPLATE].equal(0)):
                 _runtime.download(code, self.words, seen)
                 _runtime.wait(code)
@@ -86,6 +144,19 @@ class Notes:
                 )
             kind, template = (_runtime.pointer_to(seen[slot]) for slot in (_KIND, _TEMPLATE))
             raise_formatted(code, kind, template, [seen[slot] for slot in _NUMBERS])
+
+
+def _on_whole_buffer(device: Device, check: Check) -> Check | None:
+    """For a check along rows of any length, the same test of every index that they could read."""
+    found, place = loads(check.valid), variable("place")
+    if not found or not loads([axis.extent for axis in check.axes]):
+        return None
+    index = found[-1]  # the outermost
+    anywhere = index.source[place]
+    valid = rewrite(check.valid, type(index), lambda x: anywhere if equal(x, index) else x)
+    if any(uses(valid, x.var) for x in check.axes) or not device.memory.is_compact(index.source):
+        return None
+    return replace(check, axes=(Axis(place, count(index.source)),), valid=valid)
 
 
 def _items(check: Check) -> Variant:

@@ -1,53 +1,125 @@
 """The GPU rule for reductions: a thread for each piece of output, which walks its terms in order.
 
-Long reductions are first cut down by `_partials`.
+Long reductions are divided by `_parts`, and those along a row of memory by `_teams`.
 """
 
 from functools import partial
 
-from topi.tir import Buffer, Code, Expr, dtype_of, equal, rewrite, substitute, uses
+from tvm import tirx
 
-from ..analysis import Reduce, Step, Values, every, loads
+from topi.tir import (
+    TRUE,
+    Code,
+    Expr,
+    Load,
+    all_of,
+    dtype_of,
+    equal,
+    i64,
+    is_constant,
+    rewrite,
+    substitute,
+    uses,
+)
+
+from ..analysis import Reduce, Step, Values, every, loads, size
+from . import _atomics, _teams
 from ._device import Device, Variant, each_item, each_variant
+from ._folds import Fold
 from ._gather import wide_accesses, write_out
-from ._partials import Partials
+from ._parts import Parts
 
 
 def reduce(device: Device, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Reduce):
         return None
-    code, partials = device.code, Partials.compute(device, stage)
-    wide = wide_accesses(stage, stage.value, [axis.extent for axis in stage.over])
+    fold = Fold.of(stage)
+    if fold and not device.row_checks and _teams.suits(fold):
+        device.code.branch(
+            _teams.fits(fold),
+            lambda: _teams.reduce(device, fold),
+            lambda: write_reduction(device, stage),
+        )
+        return "sum along rows"
+    write_reduction(device, stage)
+    return "gather-reduce rows" if _wide_accesses(stage) else "gather-reduce elements"
 
-    def walk(variant: Variant, at: Values, totals: Buffer) -> None:
-        with every(code, stage.over, at) as term:
-            value = device.bind(substitute(stage.value, term), at, variant)
-            for lane, updated in enumerate(variant.lane_values(code, value, at)):
-                code.store(totals, lane, substitute(updated, {stage.total: totals[lane]}))
+
+def write_reduction(
+    device: Device,
+    stage: Reduce,
+    in_order: bool = False,
+    only_where: Expr = TRUE,
+    terms: Expr | None = None,
+) -> None:
+    """Writes the outputs `only_where` a condition holds. `terms` bounds those of all rows."""
+    code, fold = device.code, Fold.of(stage, in_order)
+    parts = Parts(device, fold, terms) if fold and not in_order else None
+    parts = None if parts and is_constant(parts.are_needed, 0) else parts
+
+    def initial(variant: Variant, at: Values) -> list[Expr]:
+        return variant.lane_values(code, stage.initial, at)
+
+    def finish(variant: Variant, at: Values, totals: list[Expr]) -> None:
+        held = code.array("held", variant.lanes, dtype_of(stage.target))
+        finished = variant.lane_values(
+            code, _with_lengths_read_once(code, stage, at), at, stage.total
+        )
+        for lane, (value, total) in enumerate(zip(finished, totals, strict=True)):
+            value = substitute(value, {stage.total: total.astype(dtype_of(stage.total))})
+            code.store(held, lane, _atomics.rounded(value) if in_order else value)
+        write_out(code, variant, substitute(stage.target, at), held, 0)
+
+    def finish_long(variant: Variant, at: Values, totals: list[Expr]) -> None:
+        assert fold
+        pairs = zip(initial(variant, at), totals, strict=True)
+        finish(variant, at, [fold.merge(x.astype(fold.joined_type), y) for x, y in pairs])
+
+    def whole_row(variant: Variant, at: Values, length: Expr) -> None:
+        if fold:
+            totals = fold.walk(device, variant, at, initial(variant, at), length)
+        else:
+            totals = code.array("totals", variant.lanes, dtype_of(stage.total))
+            for lane, value in enumerate(initial(variant, at)):
+                code.store(totals, lane, value)
+            with every(code, stage.over, at) as term:
+                value = device.bind(substitute(stage.value, term), at)
+                for lane, updated in enumerate(variant.lane_values(code, value, at, stage.total)):
+                    code.store(totals, lane, substitute(updated, {stage.total: totals[lane]}))
+        finish(variant, at, [totals[lane] for lane in range(variant.lanes)])
+
+    def row(variant: Variant, at: Values) -> None:
+        with code.when(substitute(only_where, at)):
+            length = code.let("length", substitute(size(stage.over), at) if fold else 0)
+            code.branch(
+                parts.is_long(length) if parts and parts.is_ragged else False,
+                lambda: parts.claim(at, length) if parts else None,
+                lambda: whole_row(variant, at, length),
+            )
 
     def write(variant: Variant) -> None:
-        with each_item(device, variant.total) as item:
+        outputs = variant.total
+        if parts:
+            parts.allocate(variant)
+            if not parts.is_ragged:  # all rows are long, or none is
+                outputs = tirx.Select(parts.are_needed, i64(0), outputs)
+        with each_item(device, outputs) as item:
             at = variant.values_at(code, item)
-            lanes = [
-                at | {axis.var: at[axis.var] + lane for axis in stage.axes[-1:]}
-                for lane in range(variant.lanes)
-            ]
-            totals = code.array("totals", len(lanes), dtype_of(stage.total))
-            for lane, here in enumerate(lanes):
-                code.store(totals, lane, substitute(stage.initial, here))
             code.branch(
-                partials.cover(at) if partials else False,
-                lambda: partials.merge_into(totals, lanes) if partials else None,
-                lambda: walk(variant, at, totals),
+                substitute(all_of(check.valid for check in device.row_checks), at),
+                lambda: row(variant, at),
+                lambda: None if device.flag is None else code.store(device.flag, 0, i64(1)),
             )
-            held = code.array("held", len(lanes), dtype_of(stage.target))
-            finish = _with_lengths_read_once(code, stage, at)
-            for lane, here in enumerate(lanes):
-                code.store(held, lane, substitute(finish, here | {stage.total: totals[lane]}))
-            write_out(code, variant, substitute(stage.target, at), held, 0)
+        if parts:
+            parts.reduce(variant, finish_long)
 
-    each_variant(device, stage, wide, write)
-    return "gather-reduce rows" if wide else "gather-reduce elements"
+    # Each thread has many terms, so 32-bit offsets would save little beside them.
+    each_variant(device, stage, _wide_accesses(stage), write, try_narrow=False)
+
+
+def _wide_accesses(stage: Reduce) -> list[Load]:
+    values = [stage.value, stage.initial, stage.finish]
+    return wide_accesses(stage, values, [axis.extent for axis in stage.over])
 
 
 def _with_lengths_read_once(code: Code, stage: Reduce, at: Values) -> Expr:

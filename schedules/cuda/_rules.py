@@ -5,7 +5,7 @@ from collections.abc import Callable
 from topi.tir import substitute
 
 from ..analysis import Loops, Step, size
-from . import _gather, _grouped, _reduce, _scatter
+from . import _gather, _grouped, _reduce, _row_step, _scatter
 from ._device import Device, Variant, each_item
 
 # A rule writes the kernels of a stage and returns its name, or declines and returns None.
@@ -20,13 +20,24 @@ def _thread_for_each_point(device: Device, step: Step) -> str | None:
     return "parallel loops"
 
 
+def _if_it_has_work(rule: Rule) -> Rule:
+    """The rules that sort do this themselves, since later stages may use their sort."""
+
+    def guarded(device: Device, step: Step) -> str | None:
+        with device.if_it_has_work(step.stage):
+            return rule(device, step)
+
+    return guarded
+
+
 IN_ORDER: tuple[Rule, ...] = (
-    _gather.gather,
-    _reduce.reduce,
-    _scatter.without_conflicts,
-    _scatter.by_claims,
-    _scatter.by_atomics,
+    _row_step.row_step,
+    _if_it_has_work(_gather.gather),
+    _if_it_has_work(_reduce.reduce),
+    _if_it_has_work(_scatter.without_conflicts),
+    _if_it_has_work(_scatter.by_claims),
+    _if_it_has_work(_scatter.by_atomics),
+    _if_it_has_work(_thread_for_each_point),
     _grouped.scatter_in_order,
     _grouped.group,
-    _thread_for_each_point,
 )

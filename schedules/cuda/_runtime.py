@@ -15,43 +15,75 @@ from ..analysis import total_bytes
 _DEVICE_TO_HOST = 2  # cudaMemcpyKind
 _BLOCK_WORDS = 2  # a block of scratch is its address, then the tensor that owns it or else 0
 
+# Those of CUDA's runtime, then those of takeput/runtime/native/gpu_checks.c, which may be missing.
+_FUNCTIONS = (
+    *("cudaGetDevice", "cudaGetLastError", "cudaGetErrorName", "cudaMallocAsync", "cudaFreeAsync"),
+    *("cudaMemsetAsync", "cudaMemcpyAsync", "cudaStreamSynchronize"),
+    *(f"takeput_gpu_{name}" for name in ("mailbox", "inherit", "post", "collect")),
+)
+# Each is a place for its address, once that has been looked up, and then its name.
+_ENTRIES = "".join(
+    f"@entry_{name} = internal global {{ ptr, [{len(name) + 1} x i8] }} "
+    f'{{ ptr null, [{len(name) + 1} x i8] c"{name}\\00" }}\n'
+    f"define ptr @takeput_entry_{name}() {{\n  ret ptr @entry_{name}\n}}\n"
+    for name in _FUNCTIONS
+)
 # In LLVM IR, so that an exported function needs no library of ours. TVM has loaded libcudart by
 # now, though not into the global namespace. Those that return i32 give 0, or set TVM's error.
 _HELPERS = """
 %DLTensor = type { ptr, i32, i32, i32, i32, ptr, ptr, i64 }
 @cudart = private constant [16 x i8] c"libcudart.so.13\\00"
-@get_device = private constant [14 x i8] c"cudaGetDevice\\00"
-@last_error = private constant [17 x i8] c"cudaGetLastError\\00"
-@error_name = private constant [17 x i8] c"cudaGetErrorName\\00"
-@malloc_async = private constant [16 x i8] c"cudaMallocAsync\\00"
-@free_async = private constant [14 x i8] c"cudaFreeAsync\\00"
 @memory_error = private constant [12 x i8] c"MemoryError\\00"
 @runtime_error = private constant [13 x i8] c"RuntimeError\\00"
 declare ptr @dlopen(ptr, i32)
 declare ptr @dlsym(ptr, ptr)
-declare i32 @dlclose(ptr)
 declare ptr @TVMFFIEnvGetStream(i32, i32)
 declare ptr @TVMFFIEnvGetDLPackManagedTensorAllocator()
 declare i32 @TVMFFIEnvTensorAlloc(ptr, ptr)
 declare i32 @TVMFFIObjectDecRef(ptr)
 declare i32 @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 
-define ptr @takeput_cuda_function(ptr %name) {
-  %library = call ptr @dlopen(ptr @cudart, i32 5)  ; RTLD_LAZY | RTLD_NOLOAD
+define ptr @takeput_cuda_lookup(ptr %entry, i1 %in_cuda) {
+  %known = load atomic ptr, ptr %entry monotonic, align 8
+  %is_new = icmp eq ptr %known, null
+  br i1 %is_new, label %look, label %done
+done:
+  ret ptr %known
+look:
+  %path = select i1 %in_cuda, ptr @cudart, ptr null
+  %library = call ptr @dlopen(ptr %path, i32 5)  ; RTLD_LAZY | RTLD_NOLOAD
+  %name = getelementptr ptr, ptr %entry, i64 1
   %function = call ptr @dlsym(ptr %library, ptr %name)
-  call i32 @dlclose(ptr %library)
+  store atomic ptr %function, ptr %entry monotonic, align 8
   ret ptr %function
 }
 
-define i32 @takeput_cuda_call(ptr %name, i64 %a, i64 %b, i64 %c, i64 %d, i64 %e) {
-  %function = call ptr @takeput_cuda_function(ptr %name)
+define ptr @takeput_cuda_function(ptr %entry) {
+  %function = call ptr @takeput_cuda_lookup(ptr %entry, i1 true)
+  ret ptr %function
+}
+
+define i64 @takeput_cuda_ask(ptr %entry, i64 %argument) {
+  %function = call ptr @takeput_cuda_lookup(ptr %entry, i1 false)
+  %is_missing = icmp eq ptr %function, null
+  br i1 %is_missing, label %missing, label %found
+missing:
+  ret i64 0
+found:
+  %stream = call i64 @takeput_cuda_stream()
+  %answer = call i64 %function(i64 %argument, i64 %stream)
+  ret i64 %answer
+}
+
+define i32 @takeput_cuda_call(ptr %entry, i64 %a, i64 %b, i64 %c, i64 %d, i64 %e) {
+  %function = call ptr @takeput_cuda_function(ptr %entry)
   %status = call i32 %function(i64 %a, i64 %b, i64 %c, i64 %d, i64 %e)
   %succeeded = icmp eq i32 %status, 0
   br i1 %succeeded, label %done, label %failed
 failed:
-  %clear = call ptr @takeput_cuda_function(ptr @last_error)
+  %clear = call ptr @takeput_cuda_function(ptr @entry_cudaGetLastError)
   call i32 %clear()  ; or PyTorch's next launch would report it again
-  %describe = call ptr @takeput_cuda_function(ptr @error_name)
+  %describe = call ptr @takeput_cuda_function(ptr @entry_cudaGetErrorName)
   %message = call ptr %describe(i32 %status)
   %no_memory = icmp eq i32 %status, 2
   %kind = select i1 %no_memory, ptr @memory_error, ptr @runtime_error
@@ -64,7 +96,7 @@ done:
 define i32 @takeput_cuda_device() {
   %device = alloca i32
   store i32 0, ptr %device
-  %function = call ptr @takeput_cuda_function(ptr @get_device)
+  %function = call ptr @takeput_cuda_function(ptr @entry_cudaGetDevice)
   call i32 %function(ptr %device)
   %number = load i32, ptr %device
   ret i32 %number
@@ -87,7 +119,7 @@ from_cuda:
   %place = ptrtoint ptr %block to i64
   %stream = call i64 @takeput_cuda_stream()
   %status = call i32 @takeput_cuda_call(
-      ptr @malloc_async, i64 %place, i64 %bytes, i64 %stream, i64 0, i64 0)
+      ptr @entry_cudaMallocAsync, i64 %place, i64 %bytes, i64 %stream, i64 0, i64 0)
   ret i32 %status
 from_caller:
   store i64 %bytes, ptr %length
@@ -123,7 +155,7 @@ in_use:
   br i1 %from_cuda, label %to_cuda, label %to_caller
 to_cuda:
   %stream = call i64 @takeput_cuda_stream()
-  %free = call ptr @takeput_cuda_function(ptr @free_async)
+  %free = call ptr @takeput_cuda_function(ptr @entry_cudaFreeAsync)
   call i32 %free(i64 %data, i64 %stream)
   br label %done
 to_caller:
@@ -142,7 +174,7 @@ define i64 @takeput_cuda_address(ptr %pointer) {
 
 def helpers(code: Code) -> AbstractContextManager[None]:
     """The scope in which this module's functions can be used."""
-    return code.attribute("pragma_import_llvm", StringImm(_HELPERS))
+    return code.attribute("pragma_import_llvm", StringImm(_HELPERS + _ENTRIES))
 
 
 def address_of(pointer: Expr) -> Expr:
@@ -167,6 +199,19 @@ def wait(code: Code) -> None:
     _call(code, "cudaStreamSynchronize")
 
 
+def ask_runtime(code: Code, name: str, argument: Expr) -> Expr:
+    """The answer of a function of `gpu_checks.c`, or 0 where takeput's runtime is not loaded."""
+    entry = _entry(f"takeput_gpu_{name}")
+    answer = code.let(name, tirx.call_extern("int64", "takeput_cuda_ask", entry, argument))
+    with code.when(answer < 0):
+        code.evaluate(throw())
+    return answer
+
+
+def _entry(name: str) -> Expr:
+    return tirx.call_extern("handle", f"takeput_entry_{name}")
+
+
 def _start(load: Load) -> Expr:
     return address_of(tirx.address_of(load))
 
@@ -175,7 +220,7 @@ def _call(code: Code, name: str, *arguments: Expr) -> None:
     """Call a function whose last parameter is the stream, and raise if it fails."""
     given = [*arguments, tirx.call_extern("int64", "takeput_cuda_stream")]
     padded = given + [i64(0)] * (5 - len(given))
-    with code.when(tirx.call_extern("int32", "takeput_cuda_call", StringImm(name), *padded) != 0):
+    with code.when(tirx.call_extern("int32", "takeput_cuda_call", _entry(name), *padded) != 0):
         code.evaluate(throw())
 
 

@@ -17,7 +17,7 @@ from ..analysis import (
     scatter_rows,
     size,
 )
-from . import _atomics
+from . import _atomics, _private
 from ._device import WIDE_BYTES, Device, Variant, each_item, each_variant, wide_loads
 
 
@@ -33,22 +33,35 @@ def without_conflicts(device: Device, step: Step) -> str | None:
     return "scatter"
 
 
+def needs_sort(stage: Scatter, deterministic: bool) -> bool:
+    """Whether atomics cannot combine its updates."""
+    in_fixed_order = deterministic and is_float(dtype_of(stage.target))
+    return in_fixed_order or isinstance(stage, Accumulate) or not _atomics.supports(stage.target)
+
+
 def by_atomics(device: Device, step: Step) -> str | None:
-    if not isinstance(stage := step.stage, Scatter) or not _atomics.supports(stage.target):
+    if not isinstance(stage := step.stage, Scatter) or needs_sort(stage, device.deterministic):
         return None
-    if isinstance(stage, Accumulate) or (device.deterministic and is_float(dtype_of(stage.target))):
-        return None
-    code = device.code
+    code, tail = device.code, scatter_rows(step)[1]
+    has_lanes = (stage.combiner, dtype_of(stage.target)) == ("add", "float32")
+    wide = _wide_accesses(stage, tail) if has_lanes else []
 
     def write(variant: Variant) -> None:
         with each_item(device, variant.total) as item:
             at = variant.values_at(code, item)
             target, value, guard = _bound(device, stage, stage.guard, at)
             with code.when(variant.addressed(guard)):
-                value = variant.addressed(substitute(value, at))
-                _atomics.apply(code, stage.combiner, variant.addressed(target), value)
+                target, values = variant.addressed(target), variant.lane_values(code, value, at)
+                if has_lanes:
+                    _atomics.add_float32(code, target, values)
+                else:
+                    _atomics.apply(code, stage.combiner, target, *values)
 
-    each_variant(device, stage, [], write)
+    code.branch(
+        _private.pay(device, stage),
+        lambda: _private.add(device, stage),
+        lambda: each_variant(device, stage, wide, write),
+    )
     return "scatter by atomics"
 
 
@@ -58,13 +71,15 @@ def _bound(device: Device, stage: Scatter, guard: Expr, at: Values) -> tuple[Loa
     return cast(Load, substitute(target, at)), value, substitute(guard, at)
 
 
+def _wide_accesses(stage: Scatter, tail: Axes) -> list[Load]:
+    lanes = WIDE_BYTES // item_bytes(stage.target)
+    target = wide_loads(stage.target, tail[-1].var, lanes) if tail else []
+    return target and target + wide_loads(stage.value, tail[-1].var, lanes)
+
+
 def _plain(device: Device, stage: Scatter, tail: Axes, chosen: Expr) -> None:
     """Write without atomics, where `chosen` holds."""
-    code, wide = device.code, []
-    if tail and stage.combiner == "update":
-        lanes = WIDE_BYTES // item_bytes(stage.target)
-        wide = wide_loads(stage.target, tail[-1].var, lanes)
-        wide += wide_loads(stage.value, tail[-1].var, lanes) if wide else []
+    code, wide = device.code, _wide_accesses(stage, tail) if stage.combiner == "update" else []
 
     def write(variant: Variant) -> None:
         with each_item(device, variant.total) as item:

@@ -38,7 +38,9 @@ def cheaper_to_undo(context: Context, stage: Stage) -> Expr:
     """Whether saving a scatter's whole destination costs less than reading its indices twice."""
     if not isinstance(stage, Scatter) or not context.memory.is_compact(stage.target.source):
         return FALSE
-    destination = stage.target.source
+    destination, *others = stage.written()
+    if others:
+        return FALSE
     indices = [load.source for index in positions(stage.target) for load in loads(index.raw)]
     many = sum(map(count, indices), i64(0)) >= total_bytes(destination)
     return tirx.all(total_bytes(destination) <= context.thresholds.private_cache_bytes, many)

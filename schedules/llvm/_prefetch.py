@@ -8,13 +8,11 @@ from tvm import tirx
 from topi.tir import (
     FALSE,
     POSITION,
-    PREFETCH,
     TRUE,
     Code,
     Expr,
     Load,
     Position,
-    Stmt,
     all_of,
     any_of,
     calls,
@@ -22,7 +20,6 @@ from topi.tir import (
     i64,
     is_constant,
     positions,
-    rewrite,
     rewrite_calls,
     substitute,
 )
@@ -84,18 +81,6 @@ class Upcoming:
         with self.code.when(self.exists):
             for load in self.accesses:
                 prefetch(self.code, substitute(load, values), self.far)
-
-
-def with_prefetches(body: Stmt) -> Stmt:
-    """`body`, with a prefetch wherever its definition asks for one."""
-
-    def lower(marked: tirx.AttrStmt) -> Stmt:
-        if marked.attr_key != PREFETCH:
-            return marked
-        prefetch(code := Code(), marked.body.value, far=True)
-        return code.result()
-
-    return rewrite(body, tirx.AttrStmt, lower)
 
 
 def prefetch_streams(context: Context, root: Sequence[Expr], var: Expr, at: Expr) -> None:

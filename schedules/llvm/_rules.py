@@ -14,12 +14,12 @@ from . import (
     _matmul,
     _packed,
     _reduce,
+    _row_step,
     _scatter,
     _segments,
 )
 from ._loops import points
 from ._machine import Context
-from ._prefetch import with_prefetches
 from ._threads import Share, share_out
 
 # A rule writes the loops of a stage and returns its name, or declines and returns None.
@@ -33,7 +33,7 @@ def _parallel_loops(context: Context, step: Step) -> str | None:
 
     def body(share: Share) -> None:
         with points(context.code, stage.axes, share) as at:
-            context.code.emit(with_prefetches(fresh_copy(substitute(stage.body, at))))
+            context.code.emit(fresh_copy(substitute(stage.body, at)))
 
     share_out(context, size(stage.axes) * _LOOP_BODY_WORK, body)
     return "parallel loops"
@@ -50,6 +50,7 @@ IN_ORDER: tuple[Rule, ...] = (
     _dot.sum_along_rows,
     _reduce.reduce_columns,
     _reduce.reduce_rows,
+    _row_step.row_step,
     _accumulate.accumulate,
     _scatter.scatter,
     _group.group,

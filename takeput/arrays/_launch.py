@@ -69,13 +69,18 @@ class Launch:
             if kind is not None
         ]
         arguments += [self._lend(x, result_type, self.words) for x in results if not self.in_place]
-        context = self._context()
+        is_unchecked = self.call.attributes.get("mode") == "fast"
+        warn = partial(warn_unchecked, self.call.operator.name) if is_unchecked else None
+        on_gpu = partial(_entered, self.device) if self.device != "cpu" else None
+        numbers = self._numbers(key, kernel, itemsize, result_type)
         recipe = short_path.Recipe(
-            self._numbers(key, kernel, itemsize, result_type), new_small, new, pack, context, kernel
+            numbers, new_small, new, pack, warn and partial(warn, 3), on_gpu, kernel
         )
         call = self.call.operator, tuple(self.operands), given_attributes, out, self.deterministic
         short_path.remember(runtime.kernels.recipes, recipe, *call)
-        with context(stacklevel=6) if context else ExitStack():
+        if warn:
+            warn(5)
+        with on_gpu() if on_gpu else ExitStack():
             kernel.run(*arguments)
         if out is not None:
             holder.mark_written(out)
@@ -167,22 +172,13 @@ class Launch:
             kernel, itemsize, result_type, ranks, self.in_place, self.words, types, has_words
         )
 
-    def _context(self) -> Callable[..., ExitStack] | None:
-        name, device = self.call.operator.name, self.device
-        unchecked = self.call.attributes.get("mode") == "fast"
-
-        def enter(stacklevel: int = 4) -> ExitStack:
-            if unchecked:
-                warn_unchecked(name, stacklevel)
-            stack = ExitStack()
-            if device != "cpu":
-                stack.enter_context(gpu.on_gpu(device))
-            return stack
-
-        return enter if unchecked or device != "cpu" else None
-
     def _is_array(self, operand: object) -> bool:
         return isinstance(operand, self.holder.type)
+
+
+def _entered(device: str) -> ExitStack:
+    (stack := ExitStack()).enter_context(gpu.on_gpu(device))
+    return stack
 
 
 def _new_result(

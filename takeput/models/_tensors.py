@@ -80,7 +80,8 @@ def to_caller(output: Any, fresh: bool, like: Any) -> Any:
         managed = c_void_p()
         ffi.check(ffi.core.TVMFFITensorToDLPack(c_void_p(output.handle), ctypes.byref(managed)))
         tensor = sys.modules["torch"].from_dlpack(_new_capsule(managed, b"dltensor", None))
-        return tensor.to(like.device, copy=not fresh)
+        # `record_stream` works only on a storage that PyTorch made itself.
+        return tensor.to(like.device, copy=not fresh or tensor.is_cuda)
     if like is not None:
         array = like.new_empty(shape, dtype=getattr(sys.modules["torch"], found.dtype_name))
     elif fresh and all(shape) and on_host:

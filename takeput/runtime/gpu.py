@@ -1,6 +1,7 @@
 """What a launch on a GPU needs: the architecture, and the caller's stream and allocator."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -51,6 +52,7 @@ def architecture(device: str) -> str:
         raise RuntimeError(f"there is no GPU to use at {device}: {error}") from None
     if number >= count.value:
         raise RuntimeError(f"there is no GPU at {device}: CUDA finds {count.value}")
+    _share_native()
     _call("cudaDeviceGetAttribute", byref(major), _MAJOR, number)
     _call("cudaDeviceGetAttribute", byref(minor), _MINOR, number)
     return f"sm_{major.value}{minor.value}"
@@ -69,24 +71,36 @@ def wants_determinism() -> bool:
 
 @contextmanager
 def on_gpu(device: str, stream: int | None = None) -> Iterator[None]:
-    """Meanwhile, kernels and their memory are ordered on `stream`, by default the caller's.
-
-    TVM changes the thread's current device, and never changes it back.
-    """
+    """Meanwhile, kernels and their memory are ordered on `stream`, by default the caller's."""
     (_, number), core = device_ids(device), ffi.core
     ours = c_void_p(callers_stream(device) if stream is None else stream)
-    current, their_stream, their_allocator = _current_device(), c_void_p(), c_void_p()
-    _call("cudaSetDevice", number)
-    core.TVMFFIEnvSetStream(CUDA, number, ours, byref(their_stream))
-    core.TVMFFIEnvSetDLPackManagedTensorAllocator(
-        _allocator(_torch_on_gpu()), 0, byref(their_allocator)
-    )
-    try:
+    their_stream, their_allocator = c_void_p(), c_void_p()
+    with _as_current(number):
+        core.TVMFFIEnvSetStream(CUDA, number, ours, byref(their_stream))
+        core.TVMFFIEnvSetDLPackManagedTensorAllocator(
+            _allocator(_torch_on_gpu()), 0, byref(their_allocator)
+        )
+        try:
+            yield
+        finally:
+            core.TVMFFIEnvSetDLPackManagedTensorAllocator(their_allocator, 0, None)
+            core.TVMFFIEnvSetStream(CUDA, number, their_stream, None)
+
+
+@contextmanager
+def _as_current(number: int) -> Iterator[None]:
+    """TVM changes the thread's current GPU, and never changes it back."""
+    if (before := _current_device()) == number:
         yield
-    finally:
-        core.TVMFFIEnvSetDLPackManagedTensorAllocator(their_allocator, 0, None)
-        core.TVMFFIEnvSetStream(CUDA, number, their_stream, None)
-        cuda_runtime().cudaSetDevice(current)
+    elif torch := _torch_on_gpu():
+        with torch.cuda.device(number):  # it goes back without making a context on an unused GPU
+            yield
+    else:  # CUDA starts on GPU 0, where models run, so `before` has been used
+        _call("cudaSetDevice", number)
+        try:
+            yield
+        finally:
+            cuda_runtime().cudaSetDevice(before)
 
 
 def new_tensor(shape: Sequence[int], dtype: str) -> ffi.Object | None:
@@ -110,6 +124,13 @@ def copy_bytes(to: int, source: int, size: int, *, then_wait: bool = False) -> N
 
 def wait(stream: int) -> None:
     _call("cudaStreamSynchronize", c_void_p(stream))
+
+
+@cache
+def _share_native() -> None:
+    """Lets kernels find the functions of `native/gpu_checks.c`."""
+    if library := native():
+        ctypes.CDLL(library._name, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
 
 
 def _current_device() -> int:

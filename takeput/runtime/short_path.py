@@ -28,7 +28,8 @@ class Recipe(NamedTuple):
     new_small: object  # a NumPy type, or a function of the lengths that gives a tensor
     new_large: Callable[[Sequence[int]], object]
     pack: Callable[[float], bytes] | None  # a number as the kernel's 64 bits
-    context: Callable[[], ExitStack] | None  # is closed after the launch
+    warn: Callable[[], None] | None
+    on_gpu: Callable[[], ExitStack] | None  # is closed after the launch
     kernel: Kernel
     # For operands that need a gradient: a function of them and the result, which it records. In
     # place it gets no result, and makes the write itself.

@@ -14,6 +14,9 @@
 #define CUDART_NAN_F __builtin_nanf("")
 #define CUDART_INF __builtin_inf()
 #define CUDART_NAN __builtin_nan("")
+#define threadIdx standin_thread()
+#define blockIdx standin_block()
+#define blockDim standin_block_size()
 #define memcpy __builtin_memcpy
 // The accesses of these are to their own locals, and need no checks.
 #define HELPER __attribute__((no_sanitize_thread)) inline
@@ -55,6 +58,8 @@ VECTORS(double, double)
 UNARY(exp) UNARY(exp2) UNARY(log) UNARY(log2) UNARY(log10) UNARY(sqrt) UNARY(erf) UNARY(fabs)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(tanh) UNARY(atan) UNARY(floor) UNARY(ceil) UNARY(trunc)
 UNARY(round) UNARY(nearbyint) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax)
+extern "C" double fma(double, double, double);
+extern "C" float fmaf(float, float, float);
 HELPER float rsqrtf(float value) { return 1 / sqrtf(value); }
 HELPER double rsqrt(double value) { return 1 / sqrt(value); }
 #define __expf expf
@@ -64,6 +69,7 @@ HELPER double rsqrt(double value) { return 1 / sqrt(value); }
 HELPER double __dadd_rn(double a, double b) { return a + b; }
 HELPER double __dmul_rn(double a, double b) { return a * b; }
 HELPER float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+HELPER unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 HELPER double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 template <class A, class B> HELPER auto min(A a, B b) { return b < a ? b : a; }
 template <class A, class B> HELPER auto max(A a, B b) { return b > a ? b : a; }
@@ -110,8 +116,9 @@ HELPER half2 make_half2(half x, half y) { return {x, y}; }
 #define __float2bfloat16_rn nv_bfloat16
 
 // Atomics, all by compare-and-swap.
-template <class T, class Update> HELPER T atomically(T* to, Update update) {
+template <class T, class Update> HELPER T atomically(T* to, Update update, bool is_lane = false) {
   T seen{}, wanted;
+  if (!is_lane) standin_access(to, sizeof(T));
   standin_yield();
   do wanted = update(seen);
   while (!standin_compare_and_swap(to, &seen, &wanted, sizeof(T)));
@@ -121,8 +128,12 @@ template <class T> HELPER T atomicAdd(T* to, T value) {
   return atomically(to, [=](T old) { return old + value; });
 }
 HELPER float flushed(float value) { return fabsf(value) < __FLT_MIN__ ? value * 0 : value; }
-HELPER float atomicAdd(float* to, float value) {  // atom.add.f32 flushes subnormals
-  return atomically(to, [=](float old) { return flushed(flushed(old) + flushed(value)); });
+HELPER float atomicAdd(float* to, float value, bool is_lane = false) {  // it flushes subnormals
+  return atomically(to, [=](float old) { return flushed(flushed(old) + flushed(value)); }, is_lane);
+}
+HELPER void atomicAdd(float4* to, float4 value) {
+  standin_access(to, sizeof(float4));
+  for (int lane = 0; lane < 4; ++lane) atomicAdd(&to->x + lane, (&value.x)[lane], true);
 }
 template <class T> HELPER T atomicMin(T* to, T value) {
   return atomically(to, [=](T old) { return min(old, value); });
@@ -136,10 +147,23 @@ template <class T> HELPER T atomicCAS(T* to, T expected, T value) {
 
 // Barriers and shuffles.
 #define __syncthreads standin_barrier
+#define __syncwarp() standin_ballot(0)
+#define __ballot_sync(mask, predicate) standin_ballot(predicate)
+#define __threadfence() __asm__ volatile("mfence" ::: "memory")
+#define __nanosleep(time) standin_spin()
+HELPER int __popc(unsigned bits) {
+  int count = 0;
+  for (; bits; bits &= bits - 1) ++count;
+  return count;
+}
 HELPER unsigned __activemask() { return ~0u; }
 template <class T> HELPER T __shfl_sync(unsigned, T value, int source, int width = 32) {
   standin_shuffle(&value, sizeof(T), standin_lane() / width * width + source % width);
   return value;
+}
+template <class T> HELPER T __shfl_up_sync(unsigned mask, T value, int delta) {
+  int lane = standin_lane();
+  return __shfl_sync(mask, value, lane >= delta ? lane - delta : lane);
 }
 template <class T> HELPER T __shfl_down_sync(unsigned mask, T value, int delta, int width = 32) {
   int lane = standin_lane() % width;

@@ -41,17 +41,27 @@ class Launch:
     stream: int
     grid: tuple
     block: tuple
-    longest_thread: int = 0  # the most accesses to memory by one thread, once it has run
+    # Once it has run: the most accesses to memory by one thread, the 32-byte sectors that its warps
+    # touched, and the fewest that would hold the same bytes.
+    longest_thread: int = 0
+    sectors: int = 0
+    fewest_sectors: int = 0
+
+    def note(self, counts):
+        for name in "longest_thread", "sectors", "fewest_sectors":
+            setattr(self, name, getattr(counts, name))
 
 
 @dataclass
 class Log:
     """What the driver was asked to do."""
 
+    counts_sectors: bool = False  # which is slow
     launches: list = field(default_factory=list)
     waits: int = 0  # calls that block the host until the device catches up
     uploads: int = 0
     allocations: int = 0
+    contexts: set = field(default_factory=set)  # the GPUs on which CUDA would have made one
 
 
 class _Thread(threading.local):
@@ -120,6 +130,7 @@ def cudaSetDevice(device: c_int):
     if not 0 <= device < len(GPUS):
         raise CudaError(Code.InvalidDevice)
     thread.device = device
+    log.contexts.add(device)
 
 
 @export
@@ -151,6 +162,12 @@ def cudaFree(address: Address):
         for stream in gpu.streams:
             stream.event()()
         gpu.memory.free(address)
+
+
+@export
+def cudaMallocHost(address: Out, size: c_size_t):
+    _refuse_if_any_capture()
+    address[0] = ctypes.addressof(_objects[handle_of(ctypes.create_string_buffer(size))])
 
 
 @export
@@ -222,6 +239,23 @@ def cudaEventCreate(event: Out):
 
 
 @export
+def cudaEventCreateWithFlags(event: Out, flags: c_uint):
+    cudaEventCreate(event)
+
+
+@export
+def cudaEventSynchronize(event: Handle):
+    log.waits += 1
+    _object(event)[0]()
+    return GPUS[thread.device].fault
+
+
+@export
+def cudaStreamIsCapturing(stream: Handle, status: POINTER(c_int)):
+    status[0] = stream_of(stream).graph is not None
+
+
+@export
 def cudaEventRecord(event: Handle, stream: Handle):
     stream_of(stream).refuse_if_capturing(Code.NotSupported)  # CUDA would fork the capture
     _object(event)[0] = stream_of(stream).event()
@@ -260,9 +294,9 @@ def cuLaunchKernelEx(config: POINTER(_LaunchConfig), function: Handle, arguments
     grid, block, stream = tuple(config[0].grid), tuple(config[0].block), stream_of(handle)
     if not kernel.gpu is stream.gpu is GPUS[thread.device]:
         raise CudaError(Code.InvalidResourceHandle)
-    run = kernel.bind(grid, block, arguments)
+    run = kernel.bind(grid, block, arguments, log.counts_sectors)
     log.launches.append(launch := Launch(kernel.name, thread.device, handle, grid, block))
-    stream.submit(lambda: setattr(launch, "longest_thread", run()))
+    stream.submit(lambda: launch.note(run()))
 
 
 @export
@@ -293,7 +327,7 @@ def cudaGetLastError():
 # TVM's library links to these too.
 for _name in (
     *("cuDeviceGetName", "cuFuncSetAttribute", "cuGetErrorString", "cuTensorMapEncodeTiled"),
-    *("cudaEventElapsedTime", "cudaEventSynchronize", "cudaMallocHost", "cudaFreeHost"),
+    *("cudaEventElapsedTime", "cudaFreeHost"),
     *("cudaGetDeviceProperties", "cudaGraphDestroy", "cudaGraphExecDestroy", "cudaMemcpyPeerAsync"),
     *("cudaStreamBeginCapture", "cudaStreamEndCapture", "cudaGraphInstantiate", "cudaGraphLaunch"),
 ):

@@ -5,9 +5,14 @@
 #include "executor.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>
+
+#include <map>
+#include <set>
+#include <tuple>
 
 struct Span { const char *begin, *end; };
 
@@ -17,13 +22,13 @@ struct Launch {  // as in kernels.py
   Index grid, block;
   const Span* allocations;
   long allocation_count;
-  long next_block, longest_thread;
+  long counts_sectors, next_block, longest_thread, sectors, fewest_sectors;
   int error;
 };
 
 namespace {
 
-constexpr int WORKERS = 3, MAX_THREADS = 1024, WARP = 32;
+constexpr int WORKERS = 3, MAX_THREADS = 1024, WARP = 32, SECTOR_BYTES = 32;
 constexpr int STACK_BYTES = 64 << 10, SHARED_BYTES = 48 << 10, MAX_SHARED_ARRAYS = 64;
 constexpr int ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716;
 constexpr long PRIME = 2147483659;  // multiplying by it permutes any smaller range
@@ -35,6 +40,7 @@ struct Fiber {
   State state;
   long offered;   // to a shuffle
   long accesses;  // to device memory
+  std::map<void*, long> visits;  // to each instruction that accesses global memory
 };
 
 struct Worker {
@@ -43,8 +49,11 @@ struct Worker {
   long longest_thread;
   int running, fibers_made, shared_count;
   jmp_buf scheduler;
+  // The bytes of each request: one warp's threads at the same visit to the same instruction.
+  std::map<std::tuple<int, void*, long>, std::set<unsigned long>> requests;
   Fiber fibers[MAX_THREADS];
   Span shared[MAX_SHARED_ARRAYS], last_used;
+  int shared_numbers[MAX_SHARED_ARRAYS];
   alignas(64) char shared_memory[SHARED_BYTES + 128 * MAX_SHARED_ARRAYS];
   alignas(64) char stacks[MAX_THREADS][STACK_BYTES];
 };
@@ -72,6 +81,7 @@ void fiber_main() {
     suspend(worker, DONE);
     Launch* launch = worker->launch;
     long& accesses = worker->fibers[worker->running].accesses = 0;
+    worker->fibers[worker->running].visits.clear();
     launch->kernel(launch->arguments);
     worker->longest_thread = accesses > worker->longest_thread ? accesses : worker->longest_thread;
   }
@@ -122,6 +132,16 @@ void run_block(Worker* worker) {
   } while (release(worker, threads, AT_SHUFFLE) || release(worker, threads, AT_BARRIER));
 }
 
+void count_sectors(Worker* worker) {
+  for (auto& [request, bytes] : worker->requests) {
+    std::set<unsigned long> sectors;
+    for (unsigned long byte : bytes) sectors.insert(byte / SECTOR_BYTES);
+    __atomic_fetch_add(&worker->launch->sectors, sectors.size(), __ATOMIC_RELAXED);
+    __atomic_fetch_add(&worker->launch->fewest_sectors, (bytes.size() - 1) / SECTOR_BYTES + 1, __ATOMIC_RELAXED);
+  }
+  worker->requests.clear();
+}
+
 void* work(void* argument) {
   Worker* worker = here = static_cast<Worker*>(argument);
   Launch* launch = worker->launch;
@@ -129,6 +149,7 @@ void* work(void* argument) {
   while (!launch->error && (step = __atomic_fetch_add(&launch->next_block, 1, __ATOMIC_RELAXED)) < blocks) {
     worker->block = unravel(scrambled(step, blocks), launch->grid);
     run_block(worker);
+    count_sectors(worker);
   }
   return nullptr;
 }
@@ -148,7 +169,7 @@ bool find(const Span* spans, long count, const char* at, long bytes) {
 }
 
 // Faults on a bad access. Returns whether other threads can see that memory.
-bool check(const void* address, unsigned long bytes, unsigned long alignment) {
+__attribute__((always_inline)) inline bool check(const void* address, unsigned long bytes, unsigned long alignment) {
   Worker* worker = here;
   const char *at = static_cast<const char*>(address), *stack = worker->stacks[worker->running];
   if (holds({stack, stack + STACK_BYTES}, at, bytes)) return false;
@@ -156,7 +177,13 @@ bool check(const void* address, unsigned long bytes, unsigned long alignment) {
       !find(worker->launch->allocations, worker->launch->allocation_count, at, bytes))
     fault(ILLEGAL_ADDRESS);
   if (reinterpret_cast<unsigned long>(address) % alignment) fault(MISALIGNED_ADDRESS);
-  worker->fibers[worker->running].accesses++;
+  Fiber& fiber = worker->fibers[worker->running];
+  fiber.accesses++;
+  if (worker->launch->counts_sectors && !holds({worker->shared_memory, worker->stacks[0]}, at, bytes)) {
+    void* instruction = __builtin_return_address(0);  // in the kernel, since this function is inlined
+    auto& touched = worker->requests[{worker->running / WARP, instruction, fiber.visits[instruction]++}];
+    for (unsigned long byte = 0; byte < bytes; ++byte) touched.insert(reinterpret_cast<unsigned long>(at) + byte);
+  }
   return true;
 }
 
@@ -183,19 +210,30 @@ int standin_run(Launch* launch) {
 
 Index standin_thread() { return unravel(here->running, here->launch->block); }
 Index standin_block() { return here->block; }
+Index standin_block_size() { return here->launch->block; }
 int standin_lane() { return here->running % WARP; }
 
 // The block's shared array of this number. The first thread to ask makes it, full of junk.
 void* standin_shared(int number, unsigned long bytes) {
   Worker* worker = here;
-  if (number == worker->shared_count) {
-    long used = number ? worker->shared[number - 1].end - worker->shared_memory : 0;
+  int place = 0;
+  while (place < worker->shared_count && worker->shared_numbers[place] != number) ++place;
+  if (place == worker->shared_count) {
+    long used = place ? worker->shared[place - 1].end - worker->shared_memory : 0;
     char* begin = worker->shared_memory + (used + 127) / 64 * 64;
-    if (number == MAX_SHARED_ARRAYS || begin + bytes > worker->stacks[0]) fault(ILLEGAL_ADDRESS);
+    if (place == MAX_SHARED_ARRAYS || begin + bytes > worker->stacks[0]) fault(ILLEGAL_ADDRESS);
     memset(begin, 0xFF, bytes);
+    worker->shared_numbers[place] = number;
     worker->shared[worker->shared_count++] = {begin, begin + bytes};
   }
-  return const_cast<char*>(worker->shared[number].begin);
+  return const_cast<char*>(worker->shared[place].begin);
+}
+
+// After a read that found another block not yet done. How often that happens is chance.
+void standin_spin() {
+  if (int error = here->launch->error) fault(error);
+  here->fibers[here->running].accesses--;
+  sched_yield();
 }
 
 void standin_yield() { suspend(here, READY); }
@@ -210,6 +248,19 @@ void standin_shuffle(void* value, int bytes, int source_lane) {
   suspend(worker, AT_SHUFFLE);
 }
 
+unsigned standin_ballot(bool vote) {
+  Worker* worker = here;
+  Fiber* warp = worker->fibers + worker->running / WARP * WARP;
+  worker->fibers[worker->running].offered = vote;
+  suspend(worker, AT_SHUFFLE);
+  unsigned votes = 0;
+  for (int lane = 0; lane < WARP; ++lane) votes |= unsigned(warp[lane].offered) << lane;
+  suspend(worker, AT_SHUFFLE);
+  return votes;
+}
+
+void standin_access(const void* at, unsigned long bytes) { check(at, bytes, bytes); }
+
 void standin_move(void* to, const void* from, unsigned long bytes) {
   unsigned long alignment = bytes < 16 ? bytes : 16;
   check(from, bytes, alignment);
@@ -218,7 +269,6 @@ void standin_move(void* to, const void* from, unsigned long bytes) {
 }
 
 bool standin_compare_and_swap(void* to, void* expected, const void* wanted, int bytes) {
-  check(to, bytes, bytes);
   return bytes == 2   ? compare_and_swap<unsigned short>(to, expected, wanted)
          : bytes == 4 ? compare_and_swap<unsigned>(to, expected, wanted)
                       : compare_and_swap<unsigned long>(to, expected, wanted);

@@ -15,7 +15,7 @@ _KERNEL = re.compile(
     r'extern "C" __global__ void (?:__launch_bounds__\((\d+)[^)]*\) )?(\w+)\(([^)]*)\) \{(.*?)^\}',
     re.S | re.M,
 )
-_SHARED = re.compile(r"__shared__ (?:alignas\(\d+\) |__align__\(\d+\) )?([\w ]+) (\w+)\[(\d+)\];")
+_SHARED = re.compile(r"__shared__ (?:alignas\(\d+\) |__align__\(\d+\) )?([\w ]+) (\w+)\[(.+?)\];")
 _ROUNDED = re.compile(
     r'asm\("(add|mul|div)\.rn\.f32 .*"=f"\((\w+)\) : "f"\((\w+)\), "f"\((\w+)\)\)'
 )
@@ -37,8 +37,11 @@ class _Launch(ctypes.Structure):  # as in executor.cc
         ("block", _Index),
         ("allocations", ctypes.c_void_p),
         ("allocation_count", ctypes.c_long),
+        ("counts_sectors", ctypes.c_long),
         ("next_block", ctypes.c_long),
         ("longest_thread", ctypes.c_long),
+        ("sectors", ctypes.c_long),
+        ("fewest_sectors", ctypes.c_long),
         ("error", ctypes.c_int),
     )
 
@@ -72,8 +75,8 @@ class Kernel:
     gpu: object
     max_threads: int
 
-    def bind(self, grid, block, arguments):
-        """The work of one launch, which gives the accesses of its busiest thread.
+    def bind(self, grid, block, arguments, counts_sectors=False):
+        """The work of one launch, which returns what the executor has counted.
 
         The arguments are copied now, as CUDA does.
         """
@@ -87,18 +90,19 @@ class Kernel:
         places = [ctypes.addressof(values) + 8 * number for number in range(len(sizes))]
         for number, size in enumerate(sizes):
             ctypes.memmove(places[number], arguments[number], size)
-        return lambda: self._run(grid, block, values)
+        return lambda: self._run(grid, block, values, counts_sectors)
 
-    def _run(self, grid, block, values):
+    def _run(self, grid, block, values, counts_sectors):
         ends = [end for span in self.gpu.memory.spans() for end in span]
         spans = (ctypes.c_long * len(ends))(*ends)
         entry = ctypes.cast(self.library[f"{self.name}_entry"], ctypes.c_void_p)
         launch = _Launch(
             entry, ctypes.addressof(values), grid, block, ctypes.addressof(spans), len(ends) // 2
         )
+        launch.counts_sectors = counts_sectors
         if error := _executor().standin_run(ctypes.byref(launch)):
             raise CudaError(error)
-        return launch.longest_thread
+        return launch
 
 
 @cache
@@ -110,22 +114,23 @@ def _executor():
 def _for_host(source):
     source = re.sub(r"#include <.*", "", source)
     source = _ROUNDED.sub(lambda x: f"{x[2]} = {x[3]} {_SIGNS[x[1]]} {x[4]}", source)
+    numbers = itertools.count()
+    source = _SHARED.sub(
+        lambda x: (
+            f"auto {x[2]} = ({x[1]}*)standin_shared({next(numbers)}, sizeof({x[1]}[{x[3]}]));"
+        ),
+        source,
+    )
     return '#include "device.h"\n' + _KERNEL.sub(_kernel_for_host, source)
 
 
 def _kernel_for_host(match):
     _, name, parameters, body = match.groups()
     types = [x.rpartition(" ")[0].replace("__restrict__", "") for x in parameters.split(",") if x]
-    numbers = itertools.count()
-    shared = "".join(
-        f"auto {array} = ({kind}*)standin_shared({next(numbers)}, sizeof({kind}[{length}]));"
-        for kind, array, length in _SHARED.findall(body)
-    )
     arguments = ", ".join(f"*({kind}*)(values + {number})" for number, kind in enumerate(types))
     return f"""
 extern "C" void {name}({parameters}) {{
-  const Index threadIdx = standin_thread(), blockIdx = standin_block(); {shared}
-  {_SHARED.sub("", body)}
+  {body}
 }}
 extern "C" __attribute__((no_sanitize_thread)) void {name}_entry(long* values) {{
   {name}({arguments});

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from takeput.runtime import ffi
+import takeput.pytorch  # noqa: F401  (it fills in the short path's view of PyTorch)
+from takeput.runtime import ffi, short_path
 
 from . import GPUS, capturing, driver, exports, side_stream
 
 _CPU, _CUDA = 1, 2  # DLDeviceType
-_current_streams, _kept = {}, []
+_current_streams, _kept, _own_storages = {}, [], set()
 allocations = []  # the sizes that PyTorch's allocator has been asked for
 
 
@@ -42,13 +43,48 @@ def plug_in(monkeypatch):
         "synchronize": GPUS[0].synchronize,
         "Stream": _Stream,
         "stream": _current_stream,
+        "device": _current_device,
         "CUDAGraph": SimpleNamespace,
         "graph": _capture,
     }
     for name, replacement in replacements.items():
         monkeypatch.setattr(torch.cuda, name, replacement)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: _kept.append(tensor))
+    monkeypatch.setattr(torch.Tensor, "record_stream", _record_stream)
+    monkeypatch.setattr(short_path._python, "torch_exchange", ctypes.addressof(_exchange()))
     allocations.clear()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_size_t))
+def _current_work_stream(kind, gpu, stream):
+    stream[0] = _handle(gpu)
+    return 0
+
+
+@cache
+def _exchange():
+    """PyTorch's DLPack functions, of which the last gives the current stream."""
+    theirs = ffi.capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    table = ctypes.c_void_p * 7
+    return table(
+        *table.from_address(theirs)[:6], ctypes.cast(_current_work_stream, ctypes.c_void_p)
+    )
+
+
+def _record_stream(tensor, stream):
+    """PyTorch ignores it for a storage that only borrows its allocator's memory."""
+    if (tensor.untyped_storage()._cdata, tensor.untyped_storage().data_ptr()) in _own_storages:
+        _kept.append(tensor)
+
+
+@contextmanager
+def _current_device(gpu):
+    """As PyTorch's, which does not ask CUDA to go back to a GPU that has no context."""
+    before = driver.thread.device
+    driver.cudaSetDevice(gpu)
+    try:
+        yield
+    finally:
+        driver.thread.device = before
 
 
 @contextmanager
@@ -110,7 +146,9 @@ def _empty_strided(size, stride, dtype=None, device=None, **ignored):
     allocations.append(length)
     raw = _bytes_at(address, length)
     weakref.finalize(raw, driver.free_in_order, address, _stream(gpu)).atexit = False
-    return _on_device(torch.from_numpy(raw).view(meta.dtype).as_strided(size, stride), _CUDA, gpu)
+    placed = _on_device(torch.from_numpy(raw).view(meta.dtype).as_strided(size, stride), _CUDA, gpu)
+    _own_storages.add((placed.untyped_storage()._cdata, address))
+    return placed
 
 
 def _empty(size, dtype=None, device=None, **ignored):

@@ -23,7 +23,7 @@ LARGE = {
     "min_slices": 3,
 }
 # Several blocks, several turns of each, and reductions that are split.
-SMALL_GRID = {"gpu_threads": 4, "gpu_blocks": 3, "gpu_serial_terms": 8}
+SMALL_GRID = {"gpu_threads": 4, "gpu_blocks": 3, "gpu_serial_terms": 8, "gpu_sorted_items": 1}
 
 
 class Tuned(runtime.Kernels):

@@ -1,7 +1,7 @@
 """The scatter primitive: a copy of the data, then the plain loop over the indices."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tvm import te
@@ -12,6 +12,7 @@ from ..tir import (
     ACCUMULATE,
     COMBINE,
     FALSE,
+    TOTAL,
     TRUE,
     UNSCHEDULED,
     Accumulation,
@@ -38,15 +39,9 @@ def write(reader: Reader, plan: Write) -> list[te.Tensor]:
     def body(code: Code, out: Buffer, *scratch: Buffer) -> None:
         with code.grid(shape) as coords:
             code.store(out, coords, data(*coords))
-        loops = _Loops(code, reader, plan)
-        if plan.accumulates:
-            loops.accumulate(out, *scratch)
-            return
-        if not plan.include_self and plan.reduction != "update":
-            with loops.each_update() as (_, target):
-                loops.combine(out, target, "update", identity(plan.reduction, dtype))
-        with loops.each_update() as (coords, target):
-            loops.combine(out, target, plan.reduction, loops.value(coords, dtype))
+        with code.attribute(TOTAL, TRUE) if plan.is_total else nullcontext():
+            loops = _Loops(code, reader, plan)
+            loops.accumulate(out, *scratch) if plan.accumulates else loops.update(out)
 
     return extern(reader.name, outputs, body)[:1]
 
@@ -77,6 +72,14 @@ class _Loops:
         with self.code.attribute(COMBINE, StringImm(combiner)):
             self.code.evaluate(value)  # shows a schedule the update apart from its combination
             self.code.store(out, target, combine(combiner, out[tuple(target)], value))
+
+    def update(self, out: Buffer) -> None:
+        reduction, dtype = self.plan.reduction, self.plan.data.dtype
+        if not self.plan.include_self and reduction != "update":
+            with self.each_update() as (_, target):
+                self.combine(out, target, "update", identity(reduction, dtype))
+        with self.each_update() as (coords, target):
+            self.combine(out, target, reduction, self.value(coords, dtype))
 
     def accumulate(self, out: Buffer, totals: Buffer, counts: Buffer) -> None:
         """Keep wide totals in scratch, and round each once. Schedules need no such scratch."""

@@ -1,30 +1,28 @@
 """Many tables in one array: where a batch's ids lie, and an optimiser's step on those rows."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tvm import te, tirx
 
 from ..spec import Dim, RowUpdate, Tensor
 from ..tir import (
     FALSE,
-    PREFETCH,
+    ROW_STEP,
     TRUE,
+    UNSCHEDULED,
     Buffer,
     Code,
     Expr,
+    adagrad_rate,
     constant,
     guarded,
     i64,
     position,
     unsigned,
 )
-from ._group import group
 from ._reader import Reader, element
-from ._tensors import compute, extern
-
-_LINE_ELEMENTS = 16
-_PREFETCHED_ELEMENTS = 4096
-_MOST_ROWS_AHEAD = 32
+from ._tensors import extern
 
 
 def table_rows(reader: Reader, indices: Tensor, offsets: Tensor, layout: Tensor) -> list[te.Tensor]:
@@ -57,96 +55,48 @@ def table_rows(reader: Reader, indices: Tensor, offsets: Tensor, layout: Tensor)
 
 
 def update_rows(reader: Reader, plan: RowUpdate) -> list[te.Tensor]:
+    dtype, (rows, _), width = plan.table.dtype, plan.table.shape, plan.width
     outputs = [(result.shape, result.dtype) for result in plan.results]
-    return extern(reader.name, outputs, _Update(reader, plan).write)
+    scratch = [((rows, width), dtype), ((rows,), "bool")]
+    rate, eps = (element(number, (), dtype) for number in (plan.lr, plan.eps))
 
+    def checked(name: str, indices: Tensor, length: Dim, member: Expr) -> Expr:
+        return position(indices.value(member), length, "strict", reader.name, name)
 
-class _Update:
-    """The members are sorted by row. The first of each row does that row's work."""
+    def write(code: Code, *buffers: Buffer) -> None:
+        table, *accumulators, totals, is_due = buffers
 
-    def __init__(self, reader: Reader, plan: RowUpdate) -> None:
-        def checked(name: str, indices: Tensor, length: Dim) -> te.Tensor:
-            at = partial(position, length=length, mode="strict", operator=reader.name, axis=name)
-            return compute(indices.shape, lambda coords: at(indices.value(*coords)), "positions")
+        @contextmanager
+        def each_member(*columns: int) -> Iterator[list[Expr]]:
+            """The member's row, the member, and any column."""
+            with code.grid([plan.rows.shape[0], *columns]) as at, code.when(reader.holds):
+                yield [checked("the table", plan.rows, rows, at[0]), *at]
 
-        self._plan, self._count, self._dtype = plan, i64(plan.rows.shape[0]), plan.table.dtype
-        self._rows = checked("the table", plan.rows, plan.table.shape[0])
-        self._sources = checked("the gradients", plan.sources, plan.gradients.shape[0])
-        self._order, _ = group(reader, plan.rows, plan.table.shape[0], "skip")
-
-    def write(self, code: Code, table: Buffer, accumulators: Buffer | None = None) -> None:
-        plan = self._plan
-        for result, output in zip(plan.results, (table, accumulators), strict=False):
-            assert result.updates and output is not None
+        for result, output in zip(plan.results, buffers, strict=False):
+            assert result.updates
             with code.grid(result.shape) as coords:
                 code.store(output, coords, result.updates.value(*coords))
-        with code.loop("rank", self._count, tirx.ForKind.PARALLEL) as rank:
-            self._prefetch(code, rank, table, accumulators)
-            row = code.let("row", self._row_at(rank))
-            with code.when(guarded(rank > 0, self._row_at(rank - 1) != row, TRUE)):
-                total = self._summed(code, rank, row)
-                step = element(plan.lr, (), self._dtype)
-                if accumulators is not None:
-                    grown = code.let("grown", accumulators[row] + self._mean_square(code, total))
-                    code.store(accumulators, row, grown)
-                    step = step / (tirx.sqrt(grown) + element(plan.eps, (), self._dtype))
-                step = code.let("step", step)
-                with code.loop("column", plan.width) as column:
-                    code.store(table, [row, column], table[row, column] - step * total[column])
+        with code.attribute(UNSCHEDULED, TRUE), each_member(width) as (row, _, column):
+            code.store(totals, [row, column], constant(0, dtype))
+            code.store(is_due, row, TRUE)
+        with each_member(width) as (row, member, column), code.attribute(ROW_STEP, TRUE):
+            source = checked("the gradients", plan.sources, plan.gradients.shape[0], member)
+            term = plan.gradients.value(source, column)
+            term = term if plan.weights is None else term * plan.weights.value(member)
+            for shown in table[row, column], term, rate, eps, *(x[row] for x in accumulators):
+                code.evaluate(shown)
+            code.store(totals, [row, column], totals[row, column] + term)
+        with code.attribute(UNSCHEDULED, TRUE), each_member() as (row, _), code.when(is_due[row]):
+            code.store(is_due, row, FALSE)
+            own_rate = rate
+            for accumulator in accumulators:
+                squares = code.cell("squares", constant(0, dtype))
+                with code.loop("column", width) as column:
+                    code.store(squares, 0, squares[0] + totals[row, column] * totals[row, column])
+                own_rate = adagrad_rate(code, accumulator[row], squares[0], width, rate, eps)
+            with code.loop("column", width) as column:
+                code.store(
+                    table, [row, column], table[row, column] - own_rate * totals[row, column]
+                )
 
-    def _row_at(self, rank: Expr) -> Expr:
-        return self._rows(self._order(rank))
-
-    def _summed(self, code: Code, first: Expr, row: Expr) -> Buffer:
-        plan = self._plan
-        total = code.array("total", plan.width, self._dtype)
-
-        def add(rank: Expr, is_first: bool) -> None:
-            member = code.let("member", self._order(rank))
-            source = code.let("source", self._sources(member))
-            weight = plan.weights and code.let("weight", plan.weights.value(member))
-            with code.loop("column", plan.width) as column:
-                term = plan.gradients.value(source, column)
-                term = term if weight is None else term * weight
-                code.store(total, column, term if is_first else total[column] + term)
-
-        add(first, is_first=True)
-        cursor = code.cell("cursor", first + 1)
-        with code.repeat_while(
-            guarded(cursor[0] < self._count, self._row_at(cursor[0]).equal(row), FALSE)
-        ):
-            add(cursor[0], is_first=False)
-            code.store(cursor, 0, cursor[0] + 1)
-        return total
-
-    def _mean_square(self, code: Code, total: Buffer) -> Expr:
-        """By partial sums side by side: a compiler may not reorder one long sum into vectors."""
-        width = self._plan.width
-        lanes = min(_LINE_ELEMENTS, 1 << width.bit_length() - 1)
-        partials = code.array("partials", lanes, self._dtype)
-        with code.loop("lane", lanes) as lane:
-            code.store(partials, lane, total[lane] * total[lane])
-        with code.grid([width // lanes - 1, lanes]) as (block, lane):
-            term = total[(block + 1) * lanes + lane]
-            code.store(partials, lane, partials[lane] + term * term)
-        with code.loop("lane", width % lanes) as lane:
-            term = total[width // lanes * lanes + lane]
-            code.store(partials, lane, partials[lane] + term * term)
-        while lanes := lanes // 2:
-            with code.loop("lane", lanes) as lane:
-                code.store(partials, lane, partials[lane] + partials[lane + lanes])
-        return partials[0] / constant(width, self._dtype)
-
-    def _prefetch(self, code: Code, rank: Expr, table: Buffer, accumulators: Buffer | None) -> None:
-        plan = self._plan
-        ahead = min(_PREFETCHED_ELEMENTS // plan.width, _MOST_ROWS_AHEAD)
-        if not ahead:
-            return
-        member = code.let("later", self._order(tirx.min(rank + ahead, self._count - 1)))
-        row, source = (code.let("later", x(member)) for x in (self._rows, self._sources))
-        columns = [*map(i64, sorted({*range(0, plan.width, _LINE_ELEMENTS), plan.width - 1}))]
-        loads: list[Expr] = [table[row, column] for column in columns]
-        loads += [plan.gradients.value(source, column) for column in columns]
-        for load in loads if accumulators is None else [*loads, accumulators[row]]:
-            with code.attribute(PREFETCH, TRUE):
-                code.evaluate(load)
+    return extern(reader.name, outputs + scratch, write)[: len(outputs)]

@@ -54,6 +54,7 @@ class Write(Plan):
     include_self: bool = True
     scale: Access | None = None
     initial: float | None = None  # where given, `data` is only a shape, and is full of this
+    is_total: bool = False  # its updates may combine in any order that the input fixes
 
     @property
     def results(self) -> tuple[Result, ...]:

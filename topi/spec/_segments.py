@@ -30,6 +30,7 @@ class SegmentReduce(Write):
     segments: Tensor
     axis: int
     grouping: Grouping
+    is_total: bool = True
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

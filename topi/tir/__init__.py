@@ -4,9 +4,9 @@ This is an interface between our packages, and may change from release to releas
 """
 
 from . import _lowering  # noqa: F401  (registers the markers)
-from ._attributes import ACCUMULATE, COMBINE, EITHER, GROUP, PREFETCH, UNSCHEDULED
+from ._attributes import ACCUMULATE, COMBINE, EITHER, GROUP, ROW_STEP, TOTAL, UNSCHEDULED
 from ._code import Code, fresh_copy, has_emulated_type
-from ._combine import Accumulation, combine, identity, is_nan
+from ._combine import BLOCK_TERMS, Accumulation, adagrad_rate, combine, identity, is_nan
 from ._expr import (
     FALSE,
     IF_THEN_ELSE,
@@ -51,14 +51,16 @@ from ._types import Binary, Buffer, Call, Coords, Expr, Load, Stmt, Var
 
 __all__ = [
     "ACCUMULATE",
+    "BLOCK_TERMS",
     "COMBINE",
     "EITHER",
     "FALSE",
     "GROUP",
     "IF_THEN_ELSE",
     "POSITION",
-    "PREFETCH",
     "REQUIRE",
+    "ROW_STEP",
+    "TOTAL",
     "TRUE",
     "TRUSTED",
     "UNSCHEDULED",
@@ -76,6 +78,7 @@ __all__ = [
     "Root",
     "Stmt",
     "Var",
+    "adagrad_rate",
     "all_of",
     "any_of",
     "calls",

@@ -7,10 +7,13 @@ Saved modules hold them, so their names and values must not change.
 COMBINE = "takeput.combine"
 # Around a COMBINE that adds to totals in scratch. Its value is `include_self`.
 ACCUMULATE = "takeput.accumulate"
+# Around the loops of a scatter whose order may be any that its input fixes.
+TOTAL = "takeput.total"
 # Around the counting step of a counting sort.
 GROUP = "takeput.group"
-# Around the evaluation of a load, whose value is unused: a later iteration will need that memory.
-PREFETCH = "takeput.prefetch"
+# Around the sum of a row's gradients. It evaluates the table's element, the term, the learning
+# rate, epsilon, and for row-wise Adagrad the row's accumulator.
+ROW_STEP = "takeput.row_step"
 # Around loops that only an unscheduled function needs: a schedule does their work in its own way.
 UNSCHEDULED = "takeput.unscheduled"
 # Around an if/else on lengths whose sides are whole loop nests, in a mean of format 1.

@@ -6,9 +6,12 @@ import numpy as np
 from tvm import tirx
 
 from ..spec import accumulator, is_float
+from ._code import Code
 from ._expr import constant, dtype_of, i64, unsigned
-from ._types import Expr
+from ._types import Expr, Load
 from ._wrapping import wrapping
+
+BLOCK_TERMS = 128  # so many float32 additions stay within 1e-5 of the terms' magnitudes
 
 
 def combine(combiner: str, old: Expr, new: Expr) -> Expr:
@@ -54,6 +57,15 @@ def identity(combiner: str, dtype: str) -> Expr:
     if is_float(dtype):
         return constant(float("inf" if combiner == "min" else "-inf"), dtype)
     return tirx.max_value(dtype) if combiner == "min" else tirx.min_value(dtype)
+
+
+def adagrad_rate(
+    code: Code, accumulator: Load, squares: Expr, width: int, rate: Expr, eps: Expr
+) -> Expr:
+    """Adds the mean of a row's `squares` to its accumulator, and returns the row's rate."""
+    grown = code.let("grown", accumulator + squares / constant(width, dtype_of(squares)))
+    code.store(accumulator.source, list(accumulator.indices), grown)
+    return code.let("rate", rate / (tirx.sqrt(grown) + eps))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@
 
 #include "tvm.h"
 
-enum { CUDA = 2, UINT8 = 1 | 8 << 8 | 1 << 16, MAX_RANK = 64 };
+enum { UINT8 = 1 | 8 << 8 | 1 << 16, MAX_RANK = 64 };
 enum { TENSOR_OBJECT = 70, OBJECT_HEADER = 24 };
 
 typedef struct {

@@ -28,7 +28,7 @@ typedef struct {
   int64_t has_words[MAX_OPERANDS];
 } Numbers;
 
-enum { NUMBERS, NEW_SMALL, NEW_LARGE, PACK, CONTEXT, KERNEL, AUTOGRAD };  // the fields of a recipe
+enum { NUMBERS, NEW_SMALL, NEW_LARGE, PACK, WARN, ON_GPU, KERNEL, AUTOGRAD };  // the fields of a recipe
 
 typedef struct {
   PyObject *class;
@@ -341,13 +341,20 @@ static PyObject *declined(void) {
   return None;
 }
 
-static PyObject *launch(PyObject *recipe, Value *values, int count) {
+static PyObject *launch(PyObject *recipe, int gpu, Value *values, int count) {
   const Numbers *numbers = (void *)PyBytes_AsString(PyTuple_GetItem(recipe, NUMBERS));
-  PyObject *context = PyTuple_GetItem(recipe, CONTEXT), *entered = NULL;
-  if (context != None && !(entered = PyObject_CallObject(context, NULL))) return NULL;
+  PyObject *warn = PyTuple_GetItem(recipe, WARN), *on_gpu = PyTuple_GetItem(recipe, ON_GPU);
+  if (warn != None && ask(warn, NULL)) return NULL;
+  GpuSettings before;
+  PyObject *entered = NULL;
+  bool entered_here = on_gpu != None && python.torch_exchange &&
+                      takeput_enter_gpu(python.torch_exchange, gpu, &before);
+  if (PyErr_Occurred()) return NULL;
+  if (on_gpu != None && !entered_here && !(entered = PyObject_CallObject(on_gpu, NULL))) return NULL;
   void *thread = PyEval_SaveThread();
   int failed = TVMFFIFunctionCall(numbers->kernel, values, count, &(Value){0});
   PyEval_RestoreThread(thread);
+  if (entered_here) takeput_leave_gpu(gpu, &before);
   if (entered) {
     PyObject *left = PyObject_CallMethod(entered, "close", NULL);
     Py_DecRef(entered);
@@ -363,7 +370,8 @@ static PyObject *follow(PyObject *recipe, PyObject *operands, PyObject *out, Cal
   Value values[MAX_OPERANDS + MAX_RESULTS];
   PyObject *results[MAX_RESULTS + 1] = {NULL};
   int count = prepare(recipe, operands, call, values, results), result_count = 0;
-  PyObject *answer = count ? launch(recipe, values, count) : declined();
+  int gpu = call->operands->traits.device_id;
+  PyObject *answer = count ? launch(recipe, gpu, values, count) : declined();
   while (results[result_count]) result_count++;
   if (answer == True) {
     Py_DecRef(answer);

@@ -1,0 +1,97 @@
+"""Reductions along a row of memory, such as the dot product of two gathered rows.
+
+A team of neighbouring threads takes each output, so that its loads coalesce.
+"""
+
+from tvm import tirx
+
+from topi.tir import (
+    BLOCK_TERMS,
+    Expr,
+    Load,
+    dtype_of,
+    i64,
+    is_constant,
+    positions,
+    substitute,
+    uses,
+)
+
+from ..analysis import item_bytes, loads, offset_of, size, stride
+from . import _atomics
+from ._device import WIDE_BYTES, Device, Variant, ceiling, grid, is_aligned, wide_loads
+from ._folds import Fold
+
+_WARP = 32
+_PIECES_EACH = 2  # of a short row, so that a thread has loads in flight together
+
+
+def suits(fold: Fold) -> bool:
+    """Whether neighbouring terms are neighbours in memory, and neighbouring outputs' are not."""
+    stage = fold.stage
+    if len(stage.over) != 1 or not stage.axes:
+        return False
+    (member,), column = stage.over, stage.axes[-1].var
+    is_dense = not loads(member.extent) and not any(uses(member.extent, x.var) for x in stage.axes)
+    moving = [x for x in loads(fold.term) if uses(offset_of(x), member.var)]
+    return (
+        is_dense
+        and dtype_of(stage.total) in _atomics.SHUFFLED_TYPES
+        and not uses([index.raw for index in positions(fold.term)], member.var)
+        and bool(_along_the_row(fold))
+        and not any(is_constant(stride(load, column), 1) for load in moving)
+    )
+
+
+def fits(fold: Fold) -> Expr:
+    return size(fold.stage.over) <= _WARP * BLOCK_TERMS
+
+
+def reduce(device: Device, fold: Fold) -> None:
+    code, stage, (member,) = device.code, fold.stage, fold.stage.over
+    lanes = WIDE_BYTES // max(map(item_bytes, _along_the_row(fold)))
+    # A thread takes the same terms with and without wide loads, so addresses change no bit.
+    piece = code.let(
+        "piece", tirx.Select((member.extent & (lanes - 1)).equal(0), i64(lanes), i64(1))
+    )
+    pieces = code.let("pieces", tirx.truncdiv(member.extent, piece))
+    is_short = lambda bits: (i64(_PIECES_EACH) << (bits & 63)) < pieces  # noqa: E731
+    team_bits = code.bisect(0, _WARP.bit_length() - 1, is_short) & 63
+    team, outputs = code.let("team", i64(1) << team_bits), Variant(stage.axes)
+    # Whole warps, whose spare threads repeat the last output, so that all of them shuffle.
+    threads = ceiling(outputs.total * team, _WARP) * _WARP
+    in_warps = device.with_thresholds(gpu_threads=max(device.thresholds.gpu_threads, _WARP))
+
+    def write(variant: Variant) -> None:
+        with grid(in_warps, threads) as (item,), code.when(item < threads):
+            output, own = code.let("output", item >> team_bits), code.let("own", item & (team - 1))
+            at = outputs.values_at(code, code.let("output", tirx.min(output, outputs.total - 1)))
+            term, total = device.bind(fold.term, at), code.cell("total", fold.identity)
+            with (
+                code.loop("turn", ceiling(pieces - own, team)) as turn,
+                code.loop("lane", piece if variant.lanes == 1 else 1) as lane,
+            ):
+                here = at | {member.var: code.let("member", (turn * team + own) * piece + lane)}
+                for value in variant.lane_values(code, term, here):
+                    code.store(total, 0, fold.merge(total[0], value))
+            with code.loop("level", team_bits) as level:
+                other = code.cell(
+                    "other", _atomics.shuffle_down(total[0], team >> (level + 1 & 63))
+                )
+                code.store(total, 0, fold.merge(total[0], other[0]))
+            with code.when(tirx.all(own.equal(0), output < outputs.total)):
+                code.store(total, 0, fold.merge(substitute(stage.initial, at), total[0]))
+                finished = substitute(stage.finish, at | {stage.total: total[0]})
+                variant.store(code, substitute(stage.target, at), finished)
+
+    wide = wide_loads(fold.term, member.var, lanes)
+    code.branch(
+        is_aligned(stage, member, wide, lanes),
+        lambda: write(Variant(stage.over, lanes)),
+        lambda: write(Variant(stage.over)),
+    )
+
+
+def _along_the_row(fold: Fold) -> list[Load]:
+    (member,) = fold.stage.over
+    return [load for load in loads(fold.term) if is_constant(stride(load, member.var), 1)]
