@@ -12,7 +12,14 @@ from tvm.target import codegen
 
 import schedules
 from schedules import _targets
-from schedules.machine import ARCHITECTURE, _threads, cache_bytes, cpu_features, thread_count
+from schedules.machine import (
+    ARCHITECTURE,
+    _features,
+    _threads,
+    cache_bytes,
+    cpu_features,
+    thread_count,
+)
 
 from .support.processes import ROOT, run_python
 
@@ -31,6 +38,20 @@ def test_features_agree_with_linux():
     flags = set(re.search(r"flags\s*:(.*)", Path("/proc/cpuinfo").read_text())[1].split())
     common = {"avx", "avx2", "avx512f", "avx512bw", "bmi2", "f16c", "fma", "gfni", "sse4a", "xop"}
     assert cpu_features() & common == flags & common
+
+
+@on_x86
+def test_features_have_llvms_names(tmp_path):
+    listing = written(tmp_path, {"cpuinfo": "model\t: 1\nflags\t: fpu pni sse4_2 abm"}) / "cpuinfo"
+    assert cpu_features(listing) == {"sse3", "sse4.2", "lzcnt"}
+
+
+@on_x86
+def test_glibc_knows_of_emulators_and_of_features_that_linux_does_not_list(tmp_path, monkeypatch):
+    listing = written(tmp_path, {"cpuinfo": "flags\t: avx avx2 avx512f gfni"}) / "cpuinfo"
+    leaves = {0: [0, 0, 1 << 28, 0], 1: [0, 1 << 5, 0, 0], 6: [1 << 23, 0, 0, 1 << 19]}
+    monkeypatch.setattr(_features, "_cpuid", lambda leaf: leaves[leaf] + [0] * 4)
+    assert cpu_features(listing) == {"avx", "avx2", "avxifma"}
 
 
 @on_x86
