@@ -99,7 +99,7 @@ def test_a_folder_that_cannot_be_written(folder, compilations):
 
 def test_without_a_c_compiler(folder):
     large = "print(takeput.take(np.arange(3), np.ones(10**6, int)).sum())"
-    assert run_python(TAKE + large, CC="no-such-compiler").endswith("]\n1000000\n")
+    assert run_python(TAKE + large, CC="no-such-compiler") == "[2, 0] []\n1000000\n"
     assert not cache.entries()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from topi.spec import Checks, Operator
 
-from ..runtime import RECYCLED_BYTES, recycled
+from ..runtime import RECYCLED_BYTES, import_uninterrupted, recycled
 
 
 class Array(Protocol):
@@ -196,6 +196,8 @@ def dynamo_is_tracing() -> bool:
 
 @cache
 def torch_holder() -> Any:
+    if not dynamo_is_tracing():
+        import_uninterrupted("takeput.pytorch")
     from ..pytorch import TORCH  # only once the caller has shown us a tensor
 
     return TORCH

@@ -1,51 +1,6 @@
-"""From a kernel's key to compiled code. Only a miss in the cache imports this."""
+"""From a kernel's key to compiled code. It runs on a miss in the cache, in a process of its own."""
 
-from contextlib import AbstractContextManager
-from typing import Any
+from ._build import build, compiling_for_gpu, scheduled, target_of
+from ._server import serve
 
-import tvm
-from tvm import tirx
-
-import schedules
-from schedules.kernels import PIPELINE, Options, compiling_for, row_kernel, schedule_module
-from schedules.rows import RowProgram
-
-from ..runtime import Key
-from ._functions import define_functions
-
-__all__ = ["build", "build_fused", "compiling_for_gpu", "scheduled", "target_of"]
-
-_CPU = {"kind": "llvm", "opt-level": 2}  # as fast as level 3 here, and ready sooner
-
-
-def build(key: Key) -> Any:
-    """A module with the functions of a `Kernel`."""
-    with compiling_for(target := target_of(key)):
-        return tirx.build(scheduled(key), target, PIPELINE)
-
-
-def build_fused(program: RowProgram) -> Any:
-    with (target := schedules.resolve_target(_CPU)):
-        return tirx.build(row_kernel(program, target), target, PIPELINE)
-
-
-def compiling_for_gpu(architecture: str) -> AbstractContextManager[None]:
-    return compiling_for(schedules.resolve_target({"kind": "cuda", "arch": architecture}))
-
-
-def scheduled(key: Key) -> tvm.IRModule:
-    main, shapes = define_functions(key)
-    options = Options(
-        deterministic=key.deterministic,
-        keep_output=key.in_place or key.out is not None,
-        thresholds=key.thresholds,
-    )
-    module = schedule_module(main, target_of(key), options)
-    module["shapes"] = shapes
-    return module
-
-
-def target_of(key: Key) -> tvm.target.Target:
-    if key.target == "cpu":
-        return schedules.resolve_target(_CPU)
-    return schedules.resolve_target({"kind": "cuda", "arch": key.target})
+__all__ = ["build", "compiling_for_gpu", "scheduled", "serve", "target_of"]

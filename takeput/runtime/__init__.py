@@ -1,15 +1,17 @@
 """Runs compiled code: kernel keys, the disk cache, the loader, threads and memory. No compiler."""
 
+from ._interrupts import import_uninterrupted
 from ._kernels import Kernel, Kernels
 from ._keys import Key, Layout, Scalar
 from ._libraries import (
-    link,
+    load_from_memory,
     load_library,
     native,
     share_cores,
     use_openmp_threads,
     with_our_threads,
 )
+from ._linker import link, linked
 from ._results import RECYCLED_BYTES, recycled, release_spare_memory
 from .gpu import device_ids
 
@@ -21,8 +23,11 @@ __all__ = [
     "Layout",
     "Scalar",
     "device_ids",
+    "import_uninterrupted",
     "kernels",
     "link",
+    "linked",
+    "load_from_memory",
     "load_library",
     "native",
     "recycled",

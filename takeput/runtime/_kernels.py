@@ -11,8 +11,10 @@ from schedules.rows import RowProgram
 from schedules.thresholds import Thresholds
 
 from . import cache, gpu
+from ._interrupts import import_uninterrupted
 from ._keys import Key
-from ._libraries import link, load_library, with_our_threads
+from ._libraries import load_from_memory, load_library, with_our_threads
+from ._linker import linked, temporary_folder
 from .ffi import Object
 
 _compiling = threading.RLock()
@@ -32,7 +34,9 @@ class Kernel(NamedTuple):
 class Kernels:
     """The kernels of this process. Tests put subclasses in its place, to run other schedules."""
 
-    variant = ""  # tells apart, on disk, the kernels of a subclass that compiles differently
+    # Tells apart, on disk, the kernels of a subclass that compiles differently. Those are compiled
+    # in this process, as only it has the subclass's changes to the compiler.
+    variant = ""
 
     def __init__(self) -> None:
         self.loaded: dict[Key, Kernel] = {}
@@ -47,10 +51,8 @@ class Kernels:
         return "cpu" if device == "cpu" else gpu.architecture(device)
 
     def compile(self, key: Key) -> Any:
-        """A TVM module with the functions of a `Kernel`."""
-        from ..compiler import build  # the one way from an array call to the compiler
-
-        return build(key)
+        """The functions of a `Kernel`: a shared library's bytes, LLVM IR, or a TVM module."""
+        return self._build(key)
 
     def get(self, key: Key) -> Kernel:
         if key not in self.loaded:
@@ -63,9 +65,15 @@ class Kernels:
     def fused(self, program: RowProgram) -> Object:
         with _compiling:
             if program not in self.loaded_fused:
-                module = self._load("fused", program, _compile_fused)
+                module = self._load("fused", program, self._build)
                 (self.loaded_fused[program],) = _functions(module, "main")
         return self.loaded_fused[program]
+
+    def _build(self, key: Key | RowProgram) -> Any:
+        from ._compiler_process import process  # slow to import, and of no use with a warm cache
+
+        code = None if self.variant else process.compile(key)
+        return code or import_uninterrupted("takeput.compiler").build(key)
 
     def _load(self, label: str, key: Any, compile: Callable[[Any], Any]) -> Object:
         name = cache.name_for(label, (key, self.variant))
@@ -74,17 +82,14 @@ class Kernels:
                 return load_library(path)
         if os.environ.get("TAKEPUT_FORBID_COMPILE"):
             raise RuntimeError(f"TAKEPUT_FORBID_COMPILE is set, and the cache has no {key}")
-        module = compile(key)
-        if path := cache.store(name, lambda draft: module.export_library(draft, fcompile=link)):
+        code = compile(key)
+        if not isinstance(code, bytes | str):
+            with temporary_folder() as folder:
+                code = linked(code, folder) or code
+        if isinstance(code, bytes) and (path := cache.store(name, lambda x: x.write_bytes(code))):
             with suppress(RuntimeError):
                 return load_library(path)
-        return Object.sharing(module)
-
-
-def _compile_fused(program: RowProgram) -> Any:
-    from ..compiler import build_fused
-
-    return build_fused(program)
+        return load_from_memory(code)
 
 
 def _functions(module: Object, *names: str) -> list[Object]:

@@ -1,17 +1,20 @@
-"""Links and loads shared libraries: kernels, models, and our own few functions in C."""
+"""Loads shared libraries: kernels, models, and our own few functions in C."""
 
 import ctypes
+import mmap
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache as once
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from schedules.machine import configure_tvm_threads, thread_count
 
 from . import cache, ffi
+from ._linker import link, linked, temporary_folder
 
 _SOURCES = sorted(Path(__file__).with_name("native").glob("*.[ch]"))
 _FLAGS = ("-O2", "-fPIC", "-pthread", f"-DOBJECT_BYTES={object.__basicsize__}")
@@ -21,17 +24,10 @@ _REPLACED = {
     "TVMBackendAllocWorkspace": "takeput_allocate",
     "TVMBackendFreeWorkspace": "takeput_free",
 }
+_NO_STEP = str.maketrans({"0": "/", "1": "./"})
+_loads = count()
 _loading = threading.RLock()
 os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[attr-defined]
-
-
-def link(output: str | Path, inputs: Sequence[str | Path], options: Sequence[str] = ()) -> None:
-    import subprocess  # slow to import, and of no use with a warm cache
-
-    command = [*os.environ.get("CC", "cc").split(), "-shared", *options, "-o", output, *inputs]
-    done = subprocess.run([*command, "-lm"], capture_output=True, text=True)
-    if done.returncode:
-        raise OSError(f"the C compiler could not link {output}: {done.stderr}")
 
 
 @once
@@ -45,11 +41,10 @@ def native() -> ctypes.PyDLL | None:
     if path := cache.find(name) or cache.store(name, write):
         with suppress(OSError):
             return ctypes.PyDLL(str(path))
-    import tempfile
-
-    with suppress(OSError), tempfile.TemporaryDirectory() as folder:
-        write(Path(folder, name))
-        return ctypes.PyDLL(str(Path(folder, name)))
+    with suppress(OSError), temporary_folder() as folder:
+        if folder:
+            write(folder / name)
+            return ctypes.PyDLL(str(folder / name))
     return None
 
 
@@ -69,10 +64,46 @@ def with_our_threads() -> Iterator[None]:
                 _register(name, ffi.tvm_library("runtime")[name])
 
 
-def load_library(path: Path) -> ffi.Object:
+def load_library(path: Path | str) -> ffi.Object:
     with with_our_threads():
         module: ffi.Object = ffi.global_function("ffi.Module.load_from_file.so")(str(path), "so")
         return module
+
+
+def load_from_memory(code: Any) -> ffi.Object:
+    """The module in a shared library's bytes, in LLVM IR, or in a module or executable of TVM's.
+
+    LLVM compiles all but the first in memory, and crashes in a process that may not do so.
+    """
+    if not isinstance(code, bytes) and not _may_run_written_memory():
+        with temporary_folder() as folder:
+            code = None if isinstance(code, str) else linked(code, folder)
+        if code is None:
+            raise PermissionError(
+                "this process may not execute memory that it has written, so a new kernel needs "
+                "a C compiler and room in the temporary folder"
+            )
+    if not isinstance(code, bytes | str):
+        return ffi.Object.sharing(code.jit() if hasattr(code, "jit") else code)
+    with open(os.memfd_create("takeput-kernel"), "wb") as file:
+        file.write(code.encode() if isinstance(code, str) else code)
+        file.flush()
+        path = f"/proc/self/fd/{file.fileno()}"
+        if isinstance(code, bytes):
+            # The loader would hand back an earlier library of the same name, so each gets its own
+            # spelling of the path.
+            return load_library(f"/{next(_loads):b}".translate(_NO_STEP) + path)
+        ffi.tvm_library("compiler")
+        module: ffi.Object = ffi.global_function("ffi.Module.load_from_file.ll")(path, "ll")
+        return module
+
+
+def _may_run_written_memory() -> bool:
+    try:
+        mmap.mmap(-1, mmap.PAGESIZE, prot=mmap.PROT_WRITE | mmap.PROT_EXEC).close()
+    except PermissionError:
+        return False
+    return True
 
 
 def share_cores(processes: int) -> None:
