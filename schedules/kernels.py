@@ -7,6 +7,7 @@ from ._apply import schedule_module
 from ._pipeline import PIPELINE
 from ._toolchain import compile_cuda, compiling_for
 from .analysis import (
+    REQUIRES,
     RULES,
     Options,
     address,
@@ -24,6 +25,7 @@ __all__ = [
     "DEFERS_CHECKS",
     "NOTE_WORDS",
     "PIPELINE",
+    "REQUIRES",
     "RULES",
     "Options",
     "address",

@@ -7,7 +7,7 @@ from ._host import address, copy_element, element_at, host_helpers, with_locals_
 from ._params import in_place, redeclare, with_element_alignment, with_params
 from ._parse import UnknownFormError
 from ._positions import all_inside, bind_positions, replace_positions, resolve_position, unchecked
-from ._program import RULES, Options, Program, Step, prepare, scatter_rows
+from ._program import REQUIRES, RULES, Options, Program, Step, prepare, scatter_rows
 from ._stages import (
     Accumulate,
     Axes,
@@ -29,6 +29,7 @@ from ._stages import (
 )
 
 __all__ = [
+    "REQUIRES",
     "RULES",
     "Accumulate",
     "Axes",

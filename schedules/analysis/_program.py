@@ -39,10 +39,13 @@ from ._fuse import SameLength, fuse
 from ._host import host_helpers, with_locals_on_stack
 from ._merge import merge_axes
 from ._parse import UnknownFormError, parse
+from ._sizes import size_checks
 from ._stages import Axes, Loops, Map, Scatter, Stage, loads, split_rows
 
 T = TypeVar("T")
 RULES = "takeput.rules"  # the attribute in which a scheduled function names the rules it got
+# An attribute with requirements on lengths, which a function checks even if no stage holds them.
+REQUIRES = "takeput.requires"
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def prepare(func: tirx.PrimFunc, options: Options) -> Program:
     loop_vars = [axis.var for stage in stages for axis in stage.all_axes()]
     on_shapes = [
         call
-        for call in calls([stage.parts() for stage in stages], REQUIRE)
+        for call in calls([func.attrs.get(REQUIRES), *(x.parts() for x in stages)], REQUIRE)
         if not loads(call) and not any(uses(call, var) for var in loop_vars)
     ]
     if on_shapes:
@@ -113,9 +116,12 @@ def prepare(func: tirx.PrimFunc, options: Options) -> Program:
     same = _length_comparison(requirements)
     stages = fuse([stage for stage in stages if not _copies_itself(stage)], scratch, same)
     written = [buffer for stage in stages for buffer in stage.written()]
-    memory = Memory(func.params, [x for x in scratch if any(map(x.same_as, written))])
-    shape_checks = [Check.of(requirement, ()) for requirement in requirements]
-    return Program(func, memory, shape_checks, list(_steps(stages, memory, same)))
+    scratch = [x for x in scratch if any(map(x.same_as, written))]
+    memory = Memory(func.params, scratch)
+    shape_checks = [Check.of(x, ()) for x in requirements] + size_checks(stages, scratch)
+    return Program(
+        func.without_attr(REQUIRES), memory, shape_checks, list(_steps(stages, memory, same))
+    )
 
 
 def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[Step]:

@@ -7,8 +7,8 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from schedules.kernels import RULES, in_place, redeclare, with_params
-from topi.compute import checked_call, define
+from schedules.kernels import REQUIRES, RULES, in_place, redeclare, with_params
+from topi.compute import SymbolicChecks, checked_call, define
 from topi.spec import OPERATORS, Dim, Role, Tensor, is_float, with_words
 from topi.tir import Buffer, Code, Expr, i64, substitute, variable
 
@@ -52,7 +52,10 @@ def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         for param, kind in zip(main.params, [*kinds, key.out], strict=False)
         if isinstance(kind, Layout) and kind.strides is not None
     }
-    return with_params(main, strided), _shape_function(given, found)
+    # The short path runs no check in Python, so the kernel makes every one that lengths can fail.
+    assert isinstance(call.check, SymbolicChecks)
+    main = with_params(main, strided).with_attr(REQUIRES, call.check.holds())
+    return main, _shape_function(given, found)
 
 
 def _unpack(bits: Expr, dtype: str) -> Expr:

@@ -2,8 +2,8 @@
 
 from tvm import te, tirx
 
-from ..spec import Dot, Read, Selection, Tensor, accumulator, shape_of
-from ..tir import Coords, Expr, combine, constant, guarded, i64, ravel_index
+from ..spec import Access, Dot, Read, Selection, Tensor, accumulator, shape_of
+from ..tir import TRUE, Coords, Expr, Requirement, combine, constant, guarded, i64, ravel_index
 from ._reader import Reader, element
 from ._tensors import compute, reducer
 
@@ -11,9 +11,17 @@ from ._tensors import compute, reducer
 def read(reader: Reader, plan: Read) -> list[te.Tensor]:
     selection, dtype = plan.selection, plan.source.dtype
 
+    def is_allowed(coords: Coords) -> Expr:
+        if not plan.refusal:
+            return TRUE
+        (lookup,) = selection.access.lookups()
+        assert isinstance(lookup.index, Access)
+        index = i64(reader.element(lookup.index, coords, "int64"))
+        return Requirement(i64(index >= 0), i64(0), i64(0), plan.refusal).marker()
+
     def value(coords: Coords) -> Expr:
         return guarded(
-            tirx.all(reader.holds, reader.reaches(selection, coords)),
+            tirx.all(reader.holds, is_allowed(coords), reader.reaches(selection, coords)),
             reader.element(selection.access, coords, dtype),
             element(plan.fill_value, coords[-1:] if shape_of(plan.fill_value) else (), dtype),
         )

@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from ..spec import Call, Checks, Dim, Operator, Tensor, is_integer
+from ..spec import MAX_ELEMENTS, Call, Checks, Dim, Operator, Tensor, is_integer
 from ..tir import Expr, Requirement, all_of, i64, simplify, static
 
 # Larger slice bounds act as this one on a symbolic axis, so that offsets cannot overflow.
@@ -26,6 +26,11 @@ class SymbolicChecks(Checks):
         if tvm.ir.is_prim_expr(value):
             return static(i64(value)) if is_integer(value.ty.dtype) else None
         return super().as_length(value)
+
+    def length(self, name: str, value: Any) -> Dim:
+        length = super().length(name, value)
+        self.at_most(length, MAX_ELEMENTS, f"{name} is out of range")
+        return length
 
     def require(self, value: Dim, low: Dim, high: Dim, message: str, kind: type[Exception]) -> None:
         if all(isinstance(number, int) for number in (value, low, high)):

@@ -6,7 +6,7 @@ This is an interface between our packages, and may change from release to releas
 from ._access import Access, Coordinate, Lookup, Selection, Step, Unravel
 from ._algebra import Algebra
 from ._bags import bag_members, bag_winners, embedding_bag
-from ._checks import DROPPING_MODES, MODES, Checks
+from ._checks import DROPPING_MODES, MAX_ELEMENTS, MODES, Checks
 from ._keys import Listed, check_integer, decode_key, encode_key, is_mask, parts_of, place
 from ._operator import OPERATORS, Call, Operator, Role, warn_if_unchecked, warn_unchecked
 from ._plans import Bags, Dot, Helper, Plan, Read, Result, Write
@@ -75,6 +75,7 @@ from .derivatives import derivative, operands_read, reads_result
 __all__ = [
     "DROPPING_MODES",
     "MASK_BLOCK",
+    "MAX_ELEMENTS",
     "MAX_UPDATED_WIDTH",
     "MODES",
     "OPERATORS",

@@ -13,6 +13,8 @@ from ._tensors import Dim, Operand, Shape, Tensor, is_integer, is_one, shape_of
 
 MODES = ("clip", "wrap", "fast", "raise", "fill", "strict", "skip")
 DROPPING_MODES = ("fill", "skip")
+# More than any memory holds, and leaves room in 64 bits for sizes in bytes and estimates of work.
+MAX_ELEMENTS = 2**48
 
 
 class Checks:
@@ -37,6 +39,8 @@ class Checks:
         return self.choice("mode", value, MODES)
 
     def flag(self, name: str, value: object) -> bool:
+        if isinstance(value, str):  # a mode in the flag's place, as NumPy's `put` has it, is true
+            raise self.error(TypeError, f"{name} must be True or False, not {value!r}")
         self.attributes[name] = bool(value)
         return bool(value)
 
@@ -59,6 +63,8 @@ class Checks:
             raise self.error(TypeError, f"{name} must be an integer, not {value!r}")
         if isinstance(length, int) and length < 0:
             raise self.error(ValueError, f"{name} cannot be negative, but is {length}")
+        if isinstance(length, int) and length > MAX_ELEMENTS:
+            raise self.error(ValueError, f"{name} is {length}, above the limit of {MAX_ELEMENTS}")
         return length
 
     def shape(self, name: str, value: Tensor) -> Shape:

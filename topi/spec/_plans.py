@@ -33,6 +33,7 @@ class Read(Plan):
     source: Tensor
     selection: Selection
     fill_value: Operand = 0
+    refusal: str = ""  # where given, an index that is not negative is a ValueError with this text
 
     @property
     def results(self) -> tuple[Result, ...]:

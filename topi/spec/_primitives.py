@@ -22,13 +22,29 @@ def scattered(
     return ops.call(scatter, data, values, indices, selection.recipe, selection.mode, *reduction)
 
 
+def kept_by(ops: Algebra[T], selection: Selection) -> T:
+    """Whether the mode keeps each selected element. It broadcasts along rows."""
+    return gathered(ops, ops.full(selection.row_shapes()[0], True, "bool"), selection)
+
+
+def only_kept(ops: Algebra[T], tensor: T, selection: Selection, dtype: str, neutral: int = 0) -> T:
+    """`tensor`, with `neutral` for each element that the mode leaves out.
+
+    Such an element may hold a NaN, which a product with a gradient of 0 would let through.
+    """
+    if selection.mode not in DROPPING_MODES:
+        return tensor
+    return ops.apply("where", kept_by(ops, selection), tensor, ops.full((), neutral, dtype))
+
+
 def updates_of(ops: Algebra[T], plan: Write) -> T:
     """What a write combines into each selected element."""
     shape, dtype = plan.selection.shape, plan.data.dtype
     values = spread(ops, plan.values, shape, dtype)
     if plan.scale is None:
         return values
-    return ops.apply("multiply", values, spread(ops, plan.scale, shape, dtype))
+    factors = values, spread(ops, plan.scale, shape, dtype)
+    return ops.apply("multiply", *(only_kept(ops, x, plan.selection, dtype) for x in factors))
 
 
 def spread(ops: Algebra[T], access: Access, shape: Shape, dtype: str, like: T | None = None) -> T:

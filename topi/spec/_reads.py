@@ -122,7 +122,21 @@ def mask_starts(check: Checks, mask: Data) -> Helper:
 @Operator
 def mask_positions(check: Checks, mask: Data, starts: Indices, count: Length) -> Helper:
     """The flat positions of the `count` true elements of `mask`."""
+    count = check.length("count", count)
     return Helper("mask_positions", (mask, starts, count), ((count,),))
+
+
+@Operator
+def product_remainder(check: Checks, a: Data, countdown: Indices) -> Read:
+    """Zeros that stand for the terms which a product's derivative leaves out.
+
+    Each is a function of its element of `a`, whose derivatives are 0 until the negative `countdown`
+    has risen to 0, by one for each order. That derivative is refused, as it would be wrong.
+    """
+    selection = _selections.flat(check, a, "skip", countdown)
+    check.same_shapes(selection.shape, a.shape, f"countdown must have the shape of a, {a.shape}")
+    refusal = "a derivative of this order is not available for a product with so many zeros"
+    return Read(a, selection, refusal=refusal)
 
 
 def _read(check: Checks, a: Tensor, selection: Selection, fill_value: Operand) -> Read:

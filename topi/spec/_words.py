@@ -24,4 +24,4 @@ def with_words(plan: Plan, count: int) -> Plan:
     if isinstance(plan, Write):
         return replace(plan, data=longer(plan.data), selection=rows, values=each_word(plan.values))
     fill = longer(plan.fill_value) if isinstance(plan.fill_value, Tensor) else plan.fill_value
-    return Read(longer(plan.source), rows, fill)
+    return replace(plan, source=longer(plan.source), selection=rows, fill_value=fill)

@@ -23,6 +23,7 @@ typedef struct {
 void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyEval_RestoreThread(void *);
 void *PyEval_SaveThread(void), *PyCapsule_GetPointer(PyObject *, const char *);
 PyObject *PyErr_Occurred(void), *PyDict_GetItem(PyObject *, PyObject *);
+PyObject *PyDict_GetItemWithError(PyObject *, PyObject *);
 int PyErr_ExceptionMatches(PyObject *);
 extern PyObject *PyExc_Exception;
 PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);

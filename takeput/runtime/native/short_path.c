@@ -395,7 +395,7 @@ static PyObject *follow_tracked(PyObject *recipe, PyObject *operands, PyObject *
 static PyObject *run(PyObject *self, PyObject *const *arguments, ptrdiff_t count) {
   Call call;
   PyObject *key = read_call(arguments, &call);
-  PyObject *recipe = key ? PyDict_GetItem(arguments[5], key) : NULL;
+  PyObject *recipe = key ? PyDict_GetItemWithError(arguments[5], key) : NULL;
   Py_IncRef(recipe);
   Py_DecRef(key);
   if (!recipe) return declined();

@@ -83,8 +83,7 @@ static void start_workers(void) {
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-// TVMBackendParallelLaunch. Generated code leaves the number of tasks to the pool.
-int takeput_launch(Task task, void *closure, int unused_task_count) {
+static int run_tasks(Task task, void *closure) {
   if (thread_count == 1 || atomic_exchange(&in_use, 1)) return task(0, &(Group){NULL, 1}, closure);
   if (!openmp && workers_started < thread_count - 1) start_workers();
   job.task = task;
@@ -101,6 +100,17 @@ int takeput_launch(Task task, void *closure, int unused_task_count) {
   TVMFFIErrorSetRaised(error);
   TVMFFIObjectDecRef(error);
   return -1;
+}
+
+void *takeput_exchange_scratch(void *blocks);
+
+// TVMBackendParallelLaunch. Generated code leaves the number of tasks to the pool.
+int takeput_launch(Task task, void *closure, int unused_task_count) {
+  // A task that runs out of memory must not free the blocks that other tasks are using.
+  void *shared = takeput_exchange_scratch(NULL);
+  int status = run_tasks(task, closure);
+  takeput_exchange_scratch(shared);
+  return status;
 }
 
 // A forked child has none of our threads, and is usually one of several workers itself.

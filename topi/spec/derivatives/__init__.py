@@ -11,7 +11,7 @@ from ._bags import OfBags
 from ._base import Derivative
 from ._edges import OfDot, OfGatherReduce
 from ._extremes import OfExtreme, OfWinnerSums
-from ._products import OfProduct
+from ._products import OfProduct, OfRemainder
 from ._reads import OfRead
 from ._segments import OfGatheredProduct, OfSoftmax, OfSoftmaxChange
 from ._writes import OfWrite
@@ -45,13 +45,15 @@ def _kind(plan: Plan) -> type[Derivative[Any]]:
         return OfGatheredProduct if isinstance(plan, GatherReduce) else OfProduct
     if isinstance(plan, SegmentReduce) and plan.reduction in ("min", "max") and not plan.axis:
         return OfExtreme
+    if isinstance(plan, Read) and plan.refusal:
+        return OfRemainder
     return _BY_PLAN.get(type(plan), Derivative)
 
 
 def operands_read(call: Call) -> list[bool]:
     """For each operand, whether a derivative may need its values, and not only its shape."""
     plan = call.plan
-    is_linear = isinstance(plan, Read)
+    is_linear = isinstance(plan, Read) and not plan.refusal
     if isinstance(plan, Bags):
         is_linear = plan.reduce != "max" and plan.weights is None
     elif isinstance(plan, Write):

@@ -1,11 +1,16 @@
 """The derivative of a product by one of its factors is the product of the others."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 from .._algebra import T
-from .._primitives import gathered, scattered, updates_of
+from .._primitives import gathered, only_kept, scattered, updates_of
+from .._reads import product_remainder
 from .._tensors import Tensor, accumulator
+from ._base import Derivative
 from ._writes import OfWrite
+
+_NEVER = 2**62  # an order of derivative
 
 
 class OfProduct(OfWrite[T]):
@@ -35,11 +40,11 @@ class OfProduct(OfWrite[T]):
         """For each update, the product of all the other factors of its destination.
 
         Only nonzero factors can be divided out. The zeros are kept as a polynomial, whose value is
-        0 but whose derivatives are not. It is whole up to two other zeros; with more, its first two
-        derivatives are 0 as well.
+        0 but whose derivatives are not. It is whole up to three other zeros. With more, its
+        derivatives are 0 too, up to the order that `product_remainder` refuses.
         """
         ops, plan, wide = self.ops, self.plan, accumulator(self.dtype)
-        updates = ops.astype(updates_of(ops, plan), wide)
+        updates = only_kept(ops, ops.astype(updates_of(ops, plan), wide), plan.selection, wide, 1)
 
         def number(value: int, dtype: str = wide) -> T:
             return ops.full((), value, dtype)
@@ -53,11 +58,17 @@ class OfProduct(OfWrite[T]):
         is_zero = ops.apply("equal", updates, number(0))
         zeros = ops.where(is_zero, updates, wide)
         count = others(ops.astype(is_zero, "int64"), "add", "int64")
-        first = others(zeros, "add")
-        squares = others(ops.apply("multiply", zeros, zeros), "add")
-        twice = ops.apply("subtract", ops.apply("multiply", first, first), squares)
-        factor = number(0)
-        for how_many, term in enumerate((number(1), first, ops.apply("divide", twice, number(2)))):
+        times, less = (partial(ops.apply, name) for name in ("multiply", "subtract"))
+        # Newton's identities give the product of one, two or three numbers from their power sums.
+        squares = times(zeros, zeros)
+        first, second, third = (others(x, "add") for x in (zeros, squares, times(squares, zeros)))
+        of_two = ops.apply("divide", less(times(first, first), second), number(2))
+        thrice = ops.apply("add", times(first, less(of_two, second)), third)
+        products = number(1), first, of_two, ops.apply("divide", thrice, number(3))
+        is_whole = ops.apply("less", count, number(len(products), "int64"))
+        order = ops.apply("where", is_whole, number(_NEVER, "int64"), count)
+        factor = ops.call(product_remainder, first, ops.apply("negative", order))
+        for how_many, term in enumerate(products):
             applies = ops.apply("equal", count, number(how_many, "int64"))
             factor = ops.apply("where", applies, term, factor)
         nonzero = others(ops.apply("where", is_zero, number(1), updates), "mul")
@@ -66,3 +77,16 @@ class OfProduct(OfWrite[T]):
             own = ops.astype(gathered(ops, self._data(), plan.selection), wide)
             result = ops.apply("multiply", result, own)
         return ops.astype(result, self.dtype)
+
+
+class OfRemainder(Derivative[T]):
+    """Each derivative of `product_remainder` is the same zeros, one order nearer the refusal."""
+
+    def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
+        source = self.call.operands[0]
+        return {source: self.tangent({source: incoming})}
+
+    def tangent(self, tangents: Mapping[Tensor, T]) -> T:
+        ops, (source, countdown) = self.ops, self.call.operands
+        later = ops.apply("add", countdown.value, ops.full((), 1, countdown.dtype))
+        return ops.apply("multiply", tangents[source], self._again({countdown: later}))

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 from .._access import Access, Step
 from .._algebra import T
 from .._operator import Operator
-from .._primitives import collect, gathered, spread
+from .._primitives import collect, gathered, kept_by, spread
 from .._reads import take
 from .._segments import GatherReduce, Softmax, SoftmaxChange, segment_reduce, softmax_change
 from .._tensors import Tensor
@@ -71,8 +72,7 @@ class OfSoftmaxChange(OfSoftmax[T]):
             ops.apply("multiply", step, centred),
             ops.apply("multiply", outer, total(step, inner)),
         )
-        kept = gathered(ops, ops.full(selection.row_shapes()[0], True, "bool"), selection)
-        return ops.where(kept, ops.apply("subtract", *terms), self.dtype)
+        return ops.where(kept_by(ops, selection), ops.apply("subtract", *terms), self.dtype)
 
 
 class OfGatheredProduct(Derivative[T]):
@@ -83,9 +83,7 @@ class OfGatheredProduct(Derivative[T]):
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         ops, plan, found = self.ops, self.plan, {}
         rows, (product, factors) = self._rows(plan.table.value), self._product()
-        shares = ops.where(
-            self._kept(), product.gradients(incoming, [factors])[factors], self.dtype
-        )
+        shares = ops.where(self._kept, product.gradients(incoming, [factors])[factors], self.dtype)
         if plan.table in wanted:
             how = plan.table.shape[0], "sum", 0, plan.selection.mode
             found[plan.table] = ops.call(
@@ -104,14 +102,13 @@ class OfGatheredProduct(Derivative[T]):
             else self._scaled(self._rows(plan.table.value), tangent)
             for x, tangent in tangents.items()
         )
-        change = self.ops.where(self._kept(), self._total(*terms), self.dtype)
-        return product.tangent({factors: change})
+        return product.tangent({factors: self._total(*terms)})
 
     def _product(self) -> tuple[OfProduct[T], Tensor]:
         """The derivative of the same product, with its factors written out."""
         ops, plan, shape = self.ops, self.plan, self.plan.selection.shape
         factors = self._scaled(self._rows(plan.table.value))
-        factors = ops.apply("where", self._kept(), factors, ops.full((), 1, self.dtype))
+        factors = ops.apply("where", self._kept, factors, ops.full((), 1, self.dtype))
         written = Tensor(shape, self.dtype, factors)
         values = Access(written, tuple(map(Step, range(len(shape)))))
         return OfProduct(
@@ -119,15 +116,21 @@ class OfGatheredProduct(Derivative[T]):
         ), written
 
     def _rows(self, table: T) -> T:
+        return self.ops.where(self._kept, self._at_sources(table), self.dtype)
+
+    def _at_sources(self, table: T) -> T:
         return self.ops.call(take, table, self.plan.sources.value, 0, self.plan.selection.mode)
 
+    @cached_property
     def _kept(self) -> T:
-        rows, *row = self.plan.table.shape
-        return self._rows(self.ops.full((rows, *(1 for _ in row)), True, "bool"))
+        """Whether both ends of each edge exist. The other edges' factors may be NaN."""
+        ops, (rows, *row) = self.ops, self.plan.table.shape
+        has_source = self._at_sources(ops.full((rows, *(1 for _ in row)), True, "bool"))
+        return ops.apply("logical_and", has_source, kept_by(ops, self.plan.selection))
 
     def _scaled(self, rows: T, weights: T | None = None) -> T:
         ops, plan = self.ops, self.plan
         if plan.scale is None:
             return rows
         scale = spread(ops, plan.scale, plan.selection.shape, self.dtype, weights)
-        return ops.apply("multiply", rows, scale)
+        return ops.apply("multiply", rows, ops.where(self._kept, scale, self.dtype))

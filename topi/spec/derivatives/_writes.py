@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from .._access import Access
 from .._algebra import T
 from .._plans import Write
-from .._primitives import collect, gathered, scattered, spread, updates_of
+from .._primitives import collect, gathered, only_kept, scattered, spread, updates_of
 from .._tensors import Tensor, product
 from ._base import Derivative
 
@@ -24,7 +24,7 @@ class OfWrite(Derivative[T]):
             if access and isinstance(access.operand, Tensor) and access.operand in wanted:
                 share = to_updates
                 if other:
-                    share = ops.apply("multiply", share, ops.apply("conj", self._spread(other)))
+                    share = ops.apply("multiply", share, ops.apply("conj", self._factor(other)))
                 found[access.operand] = collect(ops, share, access, plan.selection.shape)
         return found
 
@@ -83,7 +83,10 @@ class OfWrite(Derivative[T]):
     def _winners(self) -> tuple[T, T, T]:
         """Where the data and the updates equal a min or max, and how many values tie for each."""
         ops, plan, result = self.ops, self.plan, self._again({})
-        data_won = ops.apply("equal", self._data(), result)
+        nothing = ops.full(plan.selection.row_shapes()[0], 0, "int64")
+        unnamed = ops.apply("equal", scattered(ops, nothing, plan.selection, 1, "update"), nothing)
+        # An element that no index names is copied, even a NaN.
+        data_won = ops.apply("logical_or", unnamed, ops.apply("equal", self._data(), result))
         updates_won = ops.apply(
             "equal", updates_of(ops, plan), gathered(ops, result, plan.selection)
         )
@@ -102,11 +105,16 @@ class OfWrite(Derivative[T]):
             (self.plan.scale, self.plan.values),
         ):
             if access and isinstance(access.operand, Tensor) and access.operand in tangents:
-                term = self._spread(access, tangents[access.operand])
+                tangent = tangents[access.operand]
                 terms.append(
-                    self.ops.apply("multiply", term, self._spread(other)) if other else term
+                    self.ops.apply("multiply", self._factor(access, tangent), self._factor(other))
+                    if other
+                    else self._spread(access, tangent)
                 )
         return self._total(*terms) if terms else self._zeros(())
+
+    def _factor(self, access: Access, tensor: T | None = None) -> T:
+        return only_kept(self.ops, self._spread(access, tensor), self.plan.selection, self.dtype)
 
     def _spread(self, access: Access, tensor: T | None = None) -> T:
         return spread(self.ops, access, self.plan.selection.shape, self.dtype, tensor)
