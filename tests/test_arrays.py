@@ -1,8 +1,10 @@
 """Arrays as people hold them."""
 
+import inspect
 import re
 import tracemalloc
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -427,3 +429,52 @@ def test_new_lengths_take_the_short_path(name, held, rng, monkeypatch):
     result = OPERATORS[name](*map(held, others))
     assert result.tolist() == expected.tolist()
     assert getattr(result, "requires_grad", 0) == getattr(held(expected), "requires_grad", 0)
+
+
+def test_a_number_is_written_into_strings_as_text():
+    words = np.array(["a", "b"])
+    assert takeput.put(words, [1], 0).tolist() == ["a", "0"]
+    assert takeput.put(words.astype("S"), [0, 1], [0, 0]).tolist() == [b"0", b"0"]
+    assert takeput.take(words, [1, 2], mode="fill").tolist() == ["b", ""]
+    for too_long in 10, 0.0, "xy", ["xy"]:
+        with pytest.raises(TypeError, match="U1 cannot hold the value"):
+            takeput.put(words, [1], too_long)
+
+
+@pytest.mark.parametrize("shape", [(1,), (2, 2)])
+@pytest.mark.parametrize("held", [np.asarray, torch.as_tensor])
+def test_out_in_the_place_of_an_option(shape, held):
+    a, ids, out = map(held, (np.ones((2, 2)), np.array([0, 1]), np.ones(shape)))
+    grid, segments = held(np.zeros((2, 2), int)), takeput.Segments(ids)
+    calls = [
+        (takeput.take, a, ids, 0),
+        (takeput.take_along_axis, a, grid, 0),
+        (takeput.gather_elements, a, grid, 0),
+        (takeput.gather_nd, a, grid, 0),
+        (takeput.embedding_bag, a, grid, None, "sum", None),
+        (takeput.put, a, ids, 1.0, False),
+        (takeput.index_put, a, ids, 1.0, False),
+        (takeput.index_put, a, np.s_[:1], 1.0, False),
+        (takeput.index_put, a, np.s_[:, ::2], 1.0, False),
+        (takeput.index_add, a, 0, ids, a, 1),
+        (takeput.index_copy, a, 0, ids, a),
+        (takeput.index_fill, a, 0, ids, 1.0),
+        (takeput.index_reduce, a, 0, ids, a, "sum", True),
+        (takeput.scatter_elements, a, grid, a, 0, "add"),
+        (takeput.scatter_nd, a, grid, 1.0, "add"),
+        (takeput.gather_dot, a, segments, a, ids),
+        (takeput.gather_reduce, a, ids, segments, 2, "sum", None),
+        *((takeput.segment_reduce, a, x, 2, "sum", 0) for x in (ids, segments)),
+        (takeput.segment_softmax, a, ids, 2, 0),
+    ]
+    for function, *arguments in calls:
+        for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
+            is_option = parameter.default is not parameter.empty and parameter.annotation is not Any
+            if is_option and parameter.kind is not parameter.KEYWORD_ONLY:
+                with pytest.raises(TypeError, match=rf"{name} cannot be an array; .* out="):
+                    function(*arguments[:place], out)
+
+
+def test_a_mode_in_the_place_of_accumulate():
+    with pytest.raises(TypeError, match="accumulate must be True or False, not 'clip'"):
+        takeput.put(np.ones(2), [1], 5.0, "clip")

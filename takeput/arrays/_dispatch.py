@@ -13,7 +13,7 @@ from ._holders import NUMPY, Array, Holder, dynamo_is_tracing, holder_of
 from ._indirect import on_plain_copies
 from ._launch import Launch
 from ._numbers import ARITHMETIC_TYPES
-from ._operands import as_operands, as_out, as_value_array
+from ._operands import as_operands, as_out, as_value_array, refuse_misplaced_out
 from ._overlap import check_out, is_same_view, refuse_overlap
 
 _MAX_RANK = 32  # compilation slows with rank, and NumPy before 2.0 allowed no more
@@ -35,6 +35,7 @@ def run(
     result = short_path.run(operator, operands, attributes, out, deterministic, recipes)
     if result is not None:
         return result
+    refuse_misplaced_out(operator, operands, attributes)
     holder = holder_of(operands[0])
     arrays = as_operands(operator, holder.autocast(operator, operands, out), holder)
     target = None if out is None else as_out(operator.name, holder, out, arrays[0])
@@ -115,7 +116,9 @@ def _run_checked(
         return out
     launch = Launch(holder, call, out, in_place, deterministic)
     stored = [
-        x if not role.has_data_type or launch.takes(x) else as_value_array("", x, holder, data)
+        as_value_array(operator.name, x, holder, data)
+        if role.has_data_type and not launch.takes(x)
+        else x
         for role, x in zip(operator.roles_of(len(operands)), operands, strict=True)
     ]
     return launch.run(attributes) if all(map(is_, stored, operands)) else again(stored, out)

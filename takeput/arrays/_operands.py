@@ -21,16 +21,31 @@ def as_operands(
     name = operator.name
     data = as_data(name, operands[0])
 
-    def convert(role: Role, operand: Any) -> Any:
+    def convert(label: str, operand: Any) -> Any:
+        role = operator.roles[label]
         if operand is None or role is Role.LENGTH or isinstance(operand, holder.symbols):
             return int(operand) if isinstance(operand, np.integer) else operand
+        if label == "fill_value" and type(operand) is int and not operand and _is_text(data):
+            return np.zeros((), data.dtype)  # the default is an empty string, not "0"
         if role is Role.VALUES:
             return as_values(name, operand, holder, data)
         if role is Role.INDEX_LIST and type(operand) is int:
             return operand
         return as_indices(name, operand, holder, data)
 
-    return data, *map(convert, operator.roles_of(len(operands))[1:], operands[1:])
+    return data, *map(convert, operator.labels(len(operands))[1:], operands[1:])
+
+
+def refuse_misplaced_out(
+    operator: Operator, operands: Sequence[Any], attributes: Sequence[Any]
+) -> None:
+    """Raise for an array in the place of an option or a count. NumPy takes `out` by position."""
+    labelled = zip(operator.labels(len(operands)), operands, strict=True)
+    counts = [(label, x) for label, x in labelled if operator.roles[label] is Role.LENGTH]
+    for label, value in *zip(operator.attributes, attributes, strict=True), *counts:
+        if _is_array(value) and (value.ndim or label == "mode"):
+            message = f"{label} cannot be an array; pass a destination by name, as out="
+            raise TypeError(f"{operator.name}: {message}")
 
 
 def as_data(name: str, value: Any) -> Any:
@@ -98,9 +113,23 @@ def as_value_array(name: str, value: Any, holder: Holder[Any], data: Any) -> Any
         given = _exact_integers(name, value, given, dtype)
     if holder is not NUMPY:
         return holder.cast(holder.adopt(given, data), data)
-    if data.dtype.kind in "SUV" and numeric and not given.any():
-        return np.zeros(given.shape, data.dtype)  # the default fill_value
+    if _is_text(data):
+        given = _whole_strings(name, given, data.dtype)
+    elif data.dtype.kind == "V" and numeric and not given.any():
+        return np.zeros(given.shape, data.dtype)
     return NUMPY.cast(given, data)
+
+
+def _is_text(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and data.dtype.kind in "SU"
+
+
+def _whole_strings(name: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`given` as strings, which `dtype` must be long enough for. NumPy would cut them short."""
+    strings = given.astype(dtype.kind)
+    if misfits := strings[strings.astype(dtype) != strings][:1].tolist():
+        raise TypeError(f"{name}: {dtype} cannot hold the value {misfits[0]!r}")
+    return strings
 
 
 def _exact_integers(name: str, value: Any, given: np.ndarray, dtype: str) -> np.ndarray:

@@ -25,7 +25,7 @@ def take(
 
     `a` may be a quantised table. With `sparse`, on axis 0, a tensor's gradient is sparse.
     """
-    fill = fill_value if mode in DROPPING_MODES else None
+    fill = fill_value if isinstance(mode, str) and mode in DROPPING_MODES else None
     if isinstance(a, EncodedTable):
         return a.take(indices, axis, mode, batch_dims, fill, out)
     if sparse and _learns("take", a, out):
@@ -45,7 +45,7 @@ def take_along_axis(
     out: A | None = None,
 ) -> A:
     """As `np.take_along_axis`: off the axis, a size of 1 broadcasts."""
-    fill = fill_value if mode in DROPPING_MODES else None
+    fill = fill_value if isinstance(mode, str) and mode in DROPPING_MODES else None
     return run(spec.take_along_axis, (a, indices, fill), (axis, mode), out)
 
 
@@ -59,7 +59,7 @@ def gather_elements(
     out: A | None = None,
 ) -> A:
     """As `torch.gather` and ONNX GatherElements: the result has the shape of `indices`."""
-    fill = fill_value if mode in DROPPING_MODES else None
+    fill = fill_value if isinstance(mode, str) and mode in DROPPING_MODES else None
     return run(spec.gather_elements, (a, indices, fill), (axis, mode), out)
 
 
@@ -73,7 +73,7 @@ def gather_nd(
     out: A | None = None,
 ) -> A:
     """As ONNX GatherND: coordinates lie along the last axis of `indices`."""
-    fill = fill_value if mode in DROPPING_MODES else None
+    fill = fill_value if isinstance(mode, str) and mode in DROPPING_MODES else None
     return run(spec.gather_nd, (a, indices, fill), (batch_dims, mode), out)
 
 

@@ -76,7 +76,7 @@ class _End(NamedTuple):
 
     def for_gradient(self, reduce: str, mode: str, *operands: Any) -> "_End":
         """The gradient of a max or min needs a grouping. Made now, it serves both passes."""
-        if self.offsets is not None or reduce not in _EXTREMES:
+        if self.offsets is not None or not (isinstance(reduce, str) and reduce in _EXTREMES):
             return self
         if not any(map(wants_gradient, operands)):
             return self
@@ -180,12 +180,14 @@ def _segments(
         if num_segments is None:
             segments = as_indices(name, segments, holder_of(data), as_data(name, data))
         count = _count(segments, num_segments)
-        has_rows = axis == 0 and getattr(data, "ndim", 0) > 1
+        has_rows = getattr(data, "ndim", 0) > 1 and not getattr(axis, "ndim", 0) and axis == 0
         offsets = _offsets_if_sorted(segments, count) if has_rows else None
         return _End(segments, count, None, offsets)
     # Ids that passed the strict check mean the same in every mode.
-    if segments._mode not in ("strict", mode):
+    if isinstance(mode, str) and segments._mode not in ("strict", mode):
         raise ValueError(f"{name}: {mode=} differs from that of its Segments, {segments._mode!r}")
+    if getattr(num_segments, "ndim", 0):  # the operator refuses it
+        return _End(segments._ids, num_segments)
     if num_segments is not None and num_segments != segments.num_segments:
         raise ValueError(f"{name}: {num_segments} segments or rows are needed, but got {segments}")
     return _End(segments._ids, segments.num_segments, segments._order, segments._offsets)
