@@ -175,14 +175,84 @@ def test_conventions_at_the_edges():
     integers = T([-3, 0, 5, 7])
     assert ts.scatter_mean(integers, index).tolist() == [-2, 5, 7]
     assert ts.segment_mean_coo(integers, index).tolist() == [-1, 5, 7]
-    assert ts.scatter_logsumexp(T([-inf, 2, -inf, 3]), index, dim_size=4).tolist() == [2, 0, 3, 0]
+    assert ts.scatter_logsumexp(T([-inf, 2, -inf, 3]), index, dim_size=4).tolist() == [
+        2,
+        -inf,
+        3,
+        0,
+    ]
     out = T([2.0, 5, 3, 7])
     assert ts.scatter_logsumexp(T([-inf, 2, -inf, 3]), index, out=out) is out
-    assert_close(out[[0, 2, 3]], T([2 + math.log(2), 3 + math.log(2), 0]))
+    assert_close(out[[0, 2, 3]], T([2 + math.log(2), 3 + math.log(2), 7]))
     out = T([9.0, 9, 9, 9])
     assert ts.gather_csr(T([1.0, 2]), T([1, 2, 3]), out).tolist() == [9, 1, 2, 9]
     shared = ts.segment_csr(T([[1.0, 2, 3], [4, 5, 6]]), T([[0, 1, 3]]))
     assert shared.tolist() == [[1, 5], [4, 11]]
+
+
+@pytest.mark.parametrize(
+    ("src", "index", "out", "wanted", "slopes"),
+    [
+        ([-math.inf, 2, -math.inf], [0, 1, 0], None, [-math.inf, 2, 0], [0, 1, 0]),
+        ([math.inf, 2, 1], [0, 1, 0], None, [math.inf, 2, 0], [0, 1, 0]),
+        ([1.0], [1], [-7.0, 1, 3], [-7, 1 + math.log(2), 3], [0.5]),
+        ([-100.0, -math.inf], [0, 1], [2.0, 5, -math.inf], [2, 5, -math.inf], [0, 0]),
+    ],
+)
+def test_logsumexp_at_the_extremes(src, index, out, wanted, slopes):
+    src = T(src, requires_grad=True)
+    found = ts.scatter_logsumexp(src, T(index), out=out and T(out), dim_size=3)
+    assert_close(found, T(wanted))
+    assert_close(torch.autograd.grad(found.sum(), src)[0], T(slopes, dtype=src.dtype))
+
+
+def test_a_log_softmax_of_only_minus_infinity_in_half_precision():
+    src = T([-math.inf, 2], dtype=torch.float16)
+    assert ts.scatter_log_softmax(src, T([0, 1])).tolist() == [-math.inf, 0]
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, x, src, index):
+        function, count = getattr(ts, self.name), x.shape[0]
+        if self.name.endswith("csr"):
+            return function(src, (index[:, None] < torch.arange(count + 1)).sum(0))
+        along = {} if self.name.endswith("coo") else {"dim": 0}
+        return function(src, index, dim_size=count, **along)
+
+
+TRACED = [x for x in ts.__all__ if not x.startswith("gather") and "add_" not in x]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=() if x in ("scatter_min", "scatter_add") else sample) for x in TRACED],
+)
+def test_tracing_with_lengths_that_vary(name):
+    def inputs(count, length):
+        src = torch.randn(length, 3, dtype=torch.float64)
+        src[0, 0] = math.nan
+        return torch.empty(count), src, torch.randint(count, (length,)).sort().values
+
+    module, varies = Calling(name), {0: torch.export.Dim.DYNAMIC}
+    exported = torch.export.export(module, inputs(4, 9), dynamic_shapes=[varies] * 3).module()
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(*inputs(4, 9))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for traced in exported, compiled:
+            arguments = inputs(7, 20)
+            assert_close(traced(*arguments), module(*arguments), equal_nan=True)
+
+
+@sample
+def test_traced_pointers_are_still_checked():
+    compiled = torch.compile(ts.segment_csr, fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="indptr must never decrease"):
+        compiled(torch.ones(3), T([0, 2, 1]))
 
 
 @sweep

@@ -1,5 +1,6 @@
 """Which segment each element belongs to, in each of torch_scatter's three spellings."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,13 +42,13 @@ class Index:
         return self.reduce(torch.where(wins | src.isnan(), positions, length), "min")
 
     def softmax(self, src: Tensor) -> Tensor:
-        powers = self.shifted(src)[0].exp()
+        powers = self.shifted(src).exp()
         return powers / self.spread(self.reduce(powers, "sum").clamp_min(0.5))  # 0 or at least 1
 
-    def shifted(self, src: Tensor) -> tuple[Tensor, Tensor]:
-        """`src` less each segment's maximum, and those maxima, which are constants."""
+    def shifted(self, src: Tensor) -> Tensor:
+        """`src` less each segment's maximum, which is a constant."""
         peaks = self.reduce(src.detach(), "max")
-        return src - self.spread(peaks.clamp_min(torch.finfo(src.dtype).min)), peaks
+        return src - self.spread(peaks.clamp_min(torch.finfo(src.dtype).min))
 
     def sizes(self) -> Tensor:
         """How many elements each segment has. It broadcasts against a reduced tensor."""
@@ -89,7 +90,8 @@ def scattered(
         dim_size = out.shape[dim]
     elif dim_size is None:
         dim_size = max(int(index.max()) + 1, 0) if ids.numel() else 0
-    return _simplest(ids, dim, int(dim_size))
+    is_symbol = isinstance(dim_size, int | torch.SymInt)  # `int` would fix it at its present value
+    return _simplest(ids, dim, dim_size if is_symbol else int(dim_size))
 
 
 def in_coo(shape: tuple[int, ...], index: Tensor, count: int, mode: str = "strict") -> Index:
@@ -102,18 +104,27 @@ def in_csr(shape: tuple[int, ...], indptr: Tensor) -> Index:
     """Elements before the first pointer of their batch, or from the last on, are left out."""
     dim = last_axis(shape, indptr)
     length, pointers = shape[dim], indptr.shape[-1]
-    if pointers and ((indptr.diff() < 0).any() or (indptr < 0).any() or (indptr > length).any()):
+    is_valid = (indptr.diff() >= 0).all() & ((indptr >= 0) & (indptr <= length)).all()
+    if is_traced(indptr):
+        torch._assert_async(is_valid, "indptr must never decrease, and must lie within src")
+    elif not is_valid:
         raise ValueError(f"indptr must never decrease, and must lie from 0 to {length}")
-    if indptr.numel() == pointers > 0 and indptr[..., 0] == 0 and indptr[..., -1] == length:
+    elif indptr.numel() == pointers > 0 and indptr[..., 0] == 0 and indptr[..., -1] == length:
         grouped = arrays.Segments.from_offsets(indptr.flatten())
         ids = grouped.ids.view([length if axis == dim else 1 for axis in range(len(shape))])
         return SliceIndex(ids, dim, pointers - 1, grouped=grouped)
     # The batches lie end to end, with one more segment for the gap between each and the next.
     batches = indptr.shape[:-1]
-    starts = torch.arange(batches.numel(), device=indptr.device).view(*batches, 1) * length
-    flat = arrays.run(spec.segment_ids, ((indptr + starts).flatten(), batches.numel() * length), ())
+    count = math.prod(batches)
+    starts = torch.arange(count, device=indptr.device).view(*batches, 1) * length
+    flat = arrays.run(spec.segment_ids, ((indptr + starts).flatten(), count * length), ())
     ids = flat.view(*batches, length) % max(pointers, 1)
     return in_coo(shape, ids, max(pointers - 1, 0), "skip")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a tracer or a transform is running, so that no branch may depend on the values."""
+    return torch.compiler.is_compiling() or arrays.holder_of(tensor).is_traced((tensor,))
 
 
 def with_length(like: Tensor, dim: int, length: int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from takeput import arrays
 
-from ._index import Index
+from ._index import Index, is_traced
 
 
 def reduced(
@@ -44,9 +44,16 @@ def extreme(index: Index, src: Tensor, reduce: str, out: Tensor | None) -> tuple
         positions = index.first_winners(keys.detach(), reduce)
         return arrays.gather_elements(keys, positions, index.dim, "skip"), positions
 
-    values, positions = winners(src)
-    if values.isnan().any():
-        values, positions = winners(src.masked_fill(src.isnan(), -math.inf if is_max else math.inf))
+    def without_nans() -> Tensor:
+        worst = -math.inf if is_max else math.inf
+        return src.masked_fill(src.isnan(), worst) if src.is_floating_point() else src
+
+    if is_traced(src):
+        values, positions = winners(without_nans())
+    else:
+        values, positions = winners(src)
+        if values.isnan().any():  # a rare second pass costs less than a copy of every source
+            values, positions = winners(without_nans())
     if out is not None:
         fitting(values, out)
     rival = (limits.min if is_max else limits.max) if out is None else out

@@ -26,8 +26,9 @@ def scatter_log_softmax(
 ) -> Tensor:
     """The logarithm of `scatter_softmax`, with `eps` added to each sum."""
     segments = _of_floats("scatter_log_softmax", src, index, dim, None, dim_size)
-    shifted, _ = segments.shifted(src)
-    return shifted - segments.spread((segments.reduce(shifted.exp(), "sum") + eps).log())
+    shifted = segments.shifted(src)
+    totals = segments.reduce(shifted.exp(), "sum").clamp_min(0.5)  # 0 or at least 1
+    return shifted - segments.spread((totals + eps).log())
 
 
 def scatter_logsumexp(
@@ -38,17 +39,20 @@ def scatter_logsumexp(
     dim_size: int | None = None,
     eps: float = 1e-12,
 ) -> Tensor:
-    """`log(sum(exp(src)))` of each segment, with `out` as one more term. An empty one gives 0."""
+    """`log(sum(exp(src)))` of each segment, with `out` as one more term.
+
+    An empty segment gives 0, or keeps what `out` holds.
+    """
     segments = _of_floats("scatter_logsumexp", src, index, dim, out, dim_size)
-    shifted, peaks = segments.shifted(src.masked_fill(src.isnan(), -math.inf))
-    powers = shifted.masked_fill(shifted.isnan(), -math.inf).exp()
-    totals = segments.reduce(powers, "sum")
-    is_empty = (segments.sizes() == 0) | (peaks == -math.inf)
-    peaks = peaks.masked_fill(is_empty, 0)
+    src = src.masked_fill(src.isnan(), -math.inf)
+    peaks = segments.reduce(src.detach(), "max")
     if out is not None:
-        totals = totals + (out - fitting(peaks, out)).exp()
-    logarithms = (totals + eps).masked_fill(is_empty, 1).log()
-    return written((logarithms + peaks).nan_to_num(), out)
+        peaks = fitting(peaks, out).maximum(out.detach())
+    totals = segments.reduce(_powers(src, segments.spread(peaks)), "sum")
+    if out is not None:
+        totals = totals + _powers(out, peaks)
+    result = (totals.clamp_min(0.5) + eps).log() + peaks  # a total is 0 or at least 1
+    return written(torch.where(segments.sizes() > 0, result, 0 if out is None else out), out)
 
 
 def scatter_std(
@@ -67,6 +71,11 @@ def scatter_std(
     freedom = (segments.sizes() - int(unbiased)).clamp_min(1)
     wide = torch.promote_types(src.dtype, torch.float32)
     return (squares / (freedom.to(wide) + _STD_EPSILON)).sqrt().to(src.dtype)
+
+
+def _powers(terms: Tensor, peaks: Tensor) -> Tensor:
+    """`exp(terms - peaks)`. It is 0 where the peak is not finite, as that peak is the result."""
+    return (terms - peaks).masked_fill(~peaks.isfinite(), -math.inf).exp()
 
 
 def _of_floats(
