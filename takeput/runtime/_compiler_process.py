@@ -47,11 +47,12 @@ class _Connection:
         """Whether the process has started, and has our source, our TVM and our CPU."""
         theirs, its_output = self._its_ends
         paths = map(str, [*sys.path, package_folder("takeput").parent])
+        isolation = ["-E"] * sys.flags.ignore_environment + ["-s"] * sys.flags.no_user_site
         try:
             with theirs, its_output:
                 subprocess.run(
-                    [sys.executable, "-c", _PROGRAM, *paths],
-                    stdin=theirs,
+                    [sys.executable, *isolation, "-c", _PROGRAM, *paths],
+                    stdin=theirs.fileno(),
                     stdout=its_output,
                     stderr=its_output,
                     env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
