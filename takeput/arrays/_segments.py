@@ -203,8 +203,10 @@ def _offsets_if_sorted(ids: Any, count: Any) -> Any:
 
 def _are_many(ids: Any, count: Any) -> bool:
     """Whether a look at the ids first can pay. The operator itself refuses what is wrong."""
+    if dynamo_is_tracing():  # first, as Dynamo warns of the cache inside `holder_of`
+        return False
     holder = holder_of(ids)
-    if dynamo_is_tracing() or not isinstance(ids, holder.type) or holder.is_traced((ids,)):
+    if not isinstance(ids, holder.type) or holder.is_traced((ids,)):
         return False
     if ids.ndim != 1 or len(ids) < _MANY_IDS or holder.device(ids) != "cpu":
         return False
