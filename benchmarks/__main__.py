@@ -17,6 +17,7 @@ _FAIR_RACE = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=8000000000:gli
 _SUITES = [
     "rows",
     "variations",
+    "jobs",
     "costs",
     "start",
     "small",
