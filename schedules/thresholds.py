@@ -11,7 +11,7 @@ _MOST_SHARED_CACHE_BYTES = 64 << 20  # a larger one serves many more cores than 
 
 
 class Thresholds(NamedTuple):
-    """They change how fast a kernel runs. On a CPU, they never change what it computes."""
+    """They change how fast a kernel runs. Some also change how a long total of floats rounds."""
 
     # A core's own cache. A table beyond it is worth a prefetch; one within it is only slowed by
     # the extra instructions.
@@ -34,6 +34,8 @@ class Thresholds(NamedTuple):
     tested_indices: int = 256
     # Fewer independent slices than this would balance poorly among threads.
     min_slices: int = 16
+    # A group of twice this many terms is cut into parts, for threads to share. A power of two.
+    part_terms: int = 2048
     # Threads in a GPU block: enough warps to hide latency, and several blocks to a multiprocessor.
     gpu_threads: int = 256
     # Beyond this many blocks, each GPU thread takes several turns.

@@ -2,7 +2,9 @@
 
 from ._accesses import count, item_bytes, offset_of, stride, total_bytes
 from ._checks import Check, report
+from ._fills import comparable, without_fill
 from ._flatten import Memory
+from ._folds import Fold
 from ._host import address, copy_element, element_at, host_helpers, with_locals_on_stack
 from ._params import in_place, redeclare, with_element_alignment, with_params
 from ._parse import UnknownFormError
@@ -21,6 +23,7 @@ from ._stages import (
     Stage,
     Store,
     Values,
+    Winners,
     bind_values,
     every,
     loads,
@@ -36,6 +39,7 @@ __all__ = [
     "Axes",
     "Axis",
     "Check",
+    "Fold",
     "Group",
     "Loops",
     "Map",
@@ -50,10 +54,12 @@ __all__ = [
     "Store",
     "UnknownFormError",
     "Values",
+    "Winners",
     "address",
     "all_inside",
     "bind_positions",
     "bind_values",
+    "comparable",
     "copy_element",
     "count",
     "element_at",
@@ -78,4 +84,5 @@ __all__ = [
     "with_element_alignment",
     "with_locals_on_stack",
     "with_params",
+    "without_fill",
 ]

@@ -56,6 +56,9 @@ class Memory:
             else:
                 code.emit(tirx.AllocBuffer(flat))
 
+    def is_param(self, flat: Buffer) -> bool:
+        return any(flat.same_as(self._flat[param]) for param in self._params)
+
     def is_compact(self, flat: Buffer) -> bool:
         return flat not in self._original or not self._original[flat].ty.strides
 

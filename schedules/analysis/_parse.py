@@ -17,6 +17,7 @@ from topi.tir import (
     TOTAL,
     TRUE,
     UNSCHEDULED,
+    WINNER,
     Buffer,
     Code,
     Expr,
@@ -45,6 +46,7 @@ from ._stages import (
     S,
     Scatter,
     Stage,
+    Winners,
     keep_axes,
 )
 
@@ -130,6 +132,9 @@ def _scatter(node: Stmt, axes: Axes) -> Scatter:
     guard = TRUE
     if isinstance(node, tirx.IfThenElse) and node.else_case is None:
         guard, node = node.condition, node.then_case
+    if _is_attribute(node, WINNER):
+        target, value, _ = tirx.stmt_list(node.body)
+        return Winners(axes, target.value, value.value, guard, str(node.value.value))
     if _is_attribute(node, ROW_STEP):
         target, term, rate, eps, *accumulator = (x.value for x in tirx.stmt_list(node.body)[:-1])
         return RowStep(axes, target, term, guard, "add", rate, eps, next(iter(accumulator), None))
@@ -191,7 +196,7 @@ def _is_plain(body: Stmt) -> bool:
 
 
 def _without_unit_axes(stage: S) -> S:
-    if isinstance(stage, RowStep):
+    if isinstance(stage, RowStep | Winners):
         return stage
     zeros = {axis.var: i64(0) for axis in stage.all_axes() if is_constant(axis.extent, 1)}
     return keep_axes(stage.map(lambda part: substitute(part, zeros)), lambda a: a.var not in zeros)

@@ -178,6 +178,11 @@ class Accumulate(Scatter):
 
 
 @dataclass(frozen=True, eq=False)
+class Winners(Scatter):
+    """Each target gets the first point of the axis whose `value` is its min or max, or a NaN."""
+
+
+@dataclass(frozen=True, eq=False)
 class RowStep(Scatter):
     """An optimiser's step: `target -= rate * total`, where `total` sums a row's updates.
 

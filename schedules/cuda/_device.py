@@ -100,7 +100,7 @@ def grid(device: Device, total: Expr, each: int = 1) -> Iterator[list[Expr]]:
             code.when(device.proceed),
             code.loop("turn", turns) as turn,
         ):
-            first = computed_once(code, "first", (turn * blocks + block) * per_block + thread)
+            first = code.once("first", (turn * blocks + block) * per_block + thread)
             yield [first + step * threads for step in range(each)]
 
 
@@ -125,11 +125,6 @@ def launch(code: Code, blocks: Expr, threads: int) -> Iterator[tuple[Expr, Expr]
 def ceiling(dividend: Expr, divisor: Expr | int) -> Expr:
     """The quotient, rounded up, of a dividend that is above `-divisor`."""
     return tirx.truncdiv(dividend + divisor - 1, divisor)
-
-
-def computed_once(code: Code, name: str, value: Expr) -> Expr:
-    """As `code.let`. TVM copies a let's arithmetic into every use, and then compiles slowly."""
-    return code.let(name, code.cell(name, value)[0])
 
 
 def _bound(code: Code, name: str, extent: Expr) -> AbstractContextManager[Expr]:

@@ -3,19 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tvm import tirx
 
 from topi.spec import accumulator, is_float
 from topi.tir import (
+    FALSE,
     Expr,
-    Var,
     combine,
     dtype_of,
     equal,
     guarded,
     i64,
     identity,
+    is_nan,
     substitute,
     uses,
     variable,
@@ -31,17 +33,17 @@ from ..analysis import (
     Stage,
     Step,
     Values,
+    Winners,
+    comparable,
     offset_of,
     scatter_rows,
     values_at,
+    without_fill,
 )
 from ._device import Device, each_item
 from ._reduce import write_reduction
 from ._scatter import needs_sort
 from ._sort import Sorted, sort_by_key
-
-_EXTREMES = "min", "max"
-_POINTS = [variable("axis") for _ in range(64)]
 
 
 class Sorts:
@@ -52,7 +54,7 @@ class Sorts:
 
     def by(self, device: Device, axes: Axes, key: Expr, limit: Expr, stage: Stage) -> Sorted:
         only_if = tirx.all(device.is_live, stage.only_if)
-        form = _form(axes, [key, limit, only_if])
+        form = comparable(axes, [key, limit, only_if])
         if found := [made for other, made in self._made if equal(form, other)]:
             return found[0]
 
@@ -73,6 +75,7 @@ class Runs:
 
     reduction: Reduce
     row: Expr  # the number of a run's destination
+    point: Expr  # a member's place among the updates
     has_members: Expr
     members: Expr  # of all runs
 
@@ -102,7 +105,9 @@ def sorted_runs(device: Device, step: Step) -> Iterator[Runs]:
             initial,
             wide.finish(total, length) if wide else total,
         )
-        yield Runs(reduction, updates.key(start), length > 0, updates.count)
+        yield Runs(
+            reduction, updates.key(start), updates.point(start + member), length > 0, updates.count
+        )
 
 
 def scatter_in_order(device: Device, step: Step) -> str | None:
@@ -118,27 +123,35 @@ def with_fills_merged(steps: list[Step], deterministic: bool) -> list[Step]:
     """A scatter that ignores old values first fills its destinations. A sorted one need not."""
     merged = steps[:1]
     for step in steps[1:]:
-        fill, stage = merged[-1].stage, step.stage
-        if type(stage) is Scatter and _fills_for(fill, stage) and needs_sort(stage, deterministic):
-            value = stage.value.astype(accumulator(dtype_of(stage.target)))
-            parts = stage.axes, stage.target, value, stage.guard, stage.combiner
-            stage = Accumulate(*parts, False, False, only_if=stage.only_if, is_total=stage.is_total)
-            step = replace(step, stage=stage, checks=merged.pop().checks + step.checks)
-        merged.append(step)
+        both = without_fill(merged[-1], step)
+        if both and needs_sort(cast(Scatter, step.stage), deterministic):
+            merged[-1] = both
+        else:
+            merged.append(step)
     return merged
 
 
-def _fills_for(fill: Stage, stage: Scatter) -> bool:
-    if type(fill) is not Scatter or fill.combiner != "update" or stage.combiner not in _EXTREMES:
-        return False
-    first, second = (_form(x.axes, [x.target, x.guard, x.only_if]) for x in (fill, stage))
-    return equal([fill.value, *first], [identity(stage.combiner, dtype_of(fill.value)), *second])
-
-
-def _form(axes: Axes, parts: list[Expr]) -> list[Expr]:
-    """`parts` and the extents, in variables that two stages can be compared in."""
-    names: dict[Var, Expr] = {axis.var: _POINTS[k] for k, axis in enumerate(axes)}
-    return list(substitute([*parts, *(axis.extent for axis in axes)], names))
+def first_winners(device: Device, step: Step) -> str | None:
+    """Two reductions of each run: its peak, and then the first member that has it."""
+    if not isinstance(stage := step.stage, Winners):
+        return None
+    as_positions = replace(stage, value=stage.axes[0].var, combiner="min")
+    with sorted_runs(device, replace(step, stage=as_positions)) as runs:
+        firsts, ((run,), dtype) = runs.reduction, (runs.reduction.axes, dtype_of(stage.value))
+        wide, member = accumulator(dtype), runs.point
+        value = substitute(stage.value, {stage.axes[0].var: member}).astype(wide)
+        peak, total = (
+            device.code.array("peaks", run.extent, wide, "global")[run.var],
+            variable("total", wide),
+        )
+        step_to_peak, start = combine(stage.combiner, total, value), identity(stage.combiner, wide)
+        peaks = Reduce(firsts.axes, peak, step_to_peak, firsts.over, total, start, total)
+        wins = tirx.any(value.equal(peak), is_nan(value) if is_float(dtype) else FALSE)
+        nobody = identity("min", "int64")
+        candidate = combine("min", firsts.total, tirx.Select(wins, member, nobody))
+        for reduction in peaks, replace(firsts, value=candidate, initial=nobody):
+            write_reduction(device, reduction, only_where=runs.has_members, terms=runs.members)
+    return "first winners"
 
 
 def group(device: Device, step: Step) -> str | None:

@@ -22,10 +22,10 @@ from topi.tir import (
     uses,
 )
 
-from ..analysis import Axes, Values, count, loads, offset_of, size
+from ..analysis import Axes, Fold, Values, count, loads, offset_of, size
 from . import _atomics, _runtime
-from ._device import RESIDENT_THREADS, Device, Variant, ceiling, computed_once, each_item
-from ._folds import Fold
+from ._device import RESIDENT_THREADS, Device, Variant, ceiling, each_item
+from ._walk import walk
 
 Finish = Callable[[Variant, Values, list[Expr]], None]  # stores a thread's outputs from its totals
 _SLOT_BITS = 35  # of the counter of claimed slots. Those above count the rows that claimed them
@@ -98,19 +98,25 @@ class Parts:
                 is_split = code.let("is_split", used <= self._slots)
                 used = tirx.Select(is_split, used, entries)
             with code.loop("turn", ceiling(used * width - thread, threads)) as turn:
-                item = computed_once(code, "item", turn * threads + thread)
+                item = code.once("item", turn * threads + thread)
                 slot = code.let("slot", tirx.truncdiv(item, width))
                 column = code.let("column", item - slot * width)
                 at, first = self._row_of(slot, entries, is_split)
                 at |= columns.values_at(code, column)
                 length = code.let("length", substitute(self._length, at))
                 parts = tirx.Select(is_split, ceiling(length, self._part_terms), i64(1))
-                part, parts = code.let("part", slot - first), computed_once(code, "parts", parts)
+                part, parts = code.let("part", slot - first), code.once("parts", parts)
                 # Parts interleave, so that neighbouring threads read neighbouring terms.
-                steps = computed_once(code, "steps", ceiling(length - part, parts))
+                steps = code.once("steps", ceiling(length - part, parts))
                 initial = [self._fold.identity] * variant.lanes
-                totals = self._fold.walk(
-                    self._device, variant, at, initial, steps, lambda step: step * parts + part
+                totals = walk(
+                    self._device,
+                    self._fold,
+                    variant,
+                    at,
+                    initial,
+                    steps,
+                    lambda step: step * parts + part,
                 )
                 lanes = range(variant.lanes)
                 place = lambda part: (first + part) * width + column  # noqa: E731

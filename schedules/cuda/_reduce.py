@@ -22,12 +22,12 @@ from topi.tir import (
     uses,
 )
 
-from ..analysis import Reduce, Step, Values, every, loads, size
+from ..analysis import Fold, Reduce, Step, Values, every, loads, size
 from . import _atomics, _teams
 from ._device import Device, Variant, each_item, each_variant
-from ._folds import Fold
 from ._gather import wide_accesses, write_out
 from ._parts import Parts
+from ._walk import walk
 
 
 def reduce(device: Device, step: Step) -> str | None:
@@ -66,7 +66,7 @@ def write_reduction(
             code, _with_lengths_read_once(code, stage, at), at, stage.total
         )
         for lane, (value, total) in enumerate(zip(finished, totals, strict=True)):
-            value = substitute(value, {stage.total: total.astype(dtype_of(stage.total))})
+            value = fold.finished(value, total) if fold else substitute(value, {stage.total: total})
             code.store(held, lane, _atomics.rounded(value) if in_order else value)
         write_out(code, variant, substitute(stage.target, at), held, 0)
 
@@ -77,7 +77,7 @@ def write_reduction(
 
     def whole_row(variant: Variant, at: Values, length: Expr) -> None:
         if fold:
-            totals = fold.walk(device, variant, at, initial(variant, at), length)
+            totals = walk(device, fold, variant, at, initial(variant, at), length)
         else:
             totals = code.array("totals", variant.lanes, dtype_of(stage.total))
             for lane, value in enumerate(initial(variant, at)):

@@ -32,6 +32,7 @@ def _if_it_has_work(rule: Rule) -> Rule:
 
 IN_ORDER: tuple[Rule, ...] = (
     _row_step.row_step,
+    _grouped.first_winners,
     _if_it_has_work(_gather.gather),
     _if_it_has_work(_reduce.reduce),
     _if_it_has_work(_scatter.without_conflicts),

@@ -17,10 +17,9 @@ from topi.tir import (
     uses,
 )
 
-from ..analysis import item_bytes, loads, offset_of, size, stride
+from ..analysis import Fold, item_bytes, loads, offset_of, size, stride
 from . import _atomics
 from ._device import WIDE_BYTES, Device, Variant, ceiling, grid, is_aligned, wide_loads
-from ._folds import Fold
 
 _WARP = 32
 _PIECES_EACH = 2  # of a short row, so that a thread has loads in flight together

@@ -1,13 +1,14 @@
 """The CPU rule for means, and for sums and products that run in a wider type."""
 
 from dataclasses import replace
+from functools import partial
 
 from tvm import tirx
 
 from topi.tir import FALSE, TRUE, Expr, Load, dtype_of, i64, variable
 
 from ..analysis import Accumulate, Axis, Map, Scatter, Step, size
-from . import _gather, _grouped, _scatter
+from . import _gather, _grouped, _private, _scatter
 from ._machine import Context
 from ._scatter import Strategy, run_first
 from ._updates import Updates
@@ -22,10 +23,15 @@ def accumulate(context: Context, step: Step) -> str | None:
         return None
     updates = Updates.of(context, step)
     strategies = (
+        Strategy("private tables", _private.applies, _private.scatter),
         Strategy("dense totals", _is_dense, _in_dense_totals),
-        Strategy("groups", lambda updates: TRUE, _grouped.scatter_any_size),
+        Strategy("groups", lambda updates: TRUE, partial(_grouped.scatter, has_threads=False)),
     )
-    run_first(updates, strategies)
+    # A min or max comes as one stage only where private tables take it.
+    is_extreme = step.stage.combiner in ("min", "max")
+    run_first(
+        updates, [strategies[0]._replace(applies=lambda _: TRUE)] if is_extreme else strategies
+    )
     return "accumulate rows" if updates.tail else "accumulate elements"
 
 
@@ -49,7 +55,14 @@ def _in_dense_totals(updates: Updates) -> None:
     def scattered(name: str, initial: Expr, value: Expr, combiner: str) -> Load:
         scratch = context.code.array(name, element.extent, dtype_of(value), "global")
         fill(scratch[element.var], initial)
-        plain = Scatter(stage.axes, scratch[updates.row_number], value, stage.guard, combiner)
+        plain = Scatter(
+            stage.axes,
+            scratch[updates.row_number],
+            value,
+            stage.guard,
+            combiner,
+            is_total=stage.is_total,
+        )
         _scatter.apply_all(replace(updates, stage=plain, target_in_row=scratch.__getitem__))
         return scratch[element.var]
 

@@ -7,11 +7,12 @@ from tvm import tirx
 
 from topi.spec import is_float
 from topi.tir import (
+    BLOCK_TERMS,
+    FALSE,
     IF_THEN_ELSE,
     TRUE,
     Binary,
     Buffer,
-    Code,
     Expr,
     Var,
     constant,
@@ -24,8 +25,9 @@ from topi.tir import (
     uses,
 )
 
-from ..analysis import Reduce, Step, every, item_bytes, loads, size, split_rows, stride
+from ..analysis import Fold, Reduce, Step, every, item_bytes, loads, size, split_rows, stride
 from ._intrinsics import keep_rolled, shift_down
+from ._lanes import add_along, merged_lanes, wide_type
 from ._loops import runs, store_at
 from ._machine import Context
 from ._positions import bind_likely_positions
@@ -39,6 +41,8 @@ _NARROWEST_VECTOR = 4
 def sum_along_rows(context: Context, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Reduce) or not _sums_rows(stage):
         return None
+    fold = Fold.of(stage)
+    assert fold
     code, (column,), tables = context.code, stage.over, indexed_loads([stage.value])
     edges, heads = split_rows(stage.axes, [index.raw for index in positions(stage.value)])
     run, element_bytes = edges[-1], max(map(item_bytes, tables))
@@ -60,7 +64,13 @@ def sum_along_rows(context: Context, step: Step) -> str | None:
                 exists, value = _guard_and_value(substitute(term, head), column.var)
                 with code.when(exists):
                     _add_row(
-                        context, total, value, column.var, column.extent, upcoming.within(head)
+                        context,
+                        fold,
+                        total,
+                        value,
+                        column.var,
+                        column.extent,
+                        upcoming.within(head),
                     )
                 store_at(code, stage.target, stage.finish, here | head | {stage.total: total[0]})
 
@@ -96,7 +106,13 @@ def _guard_and_value(term: Expr, column: Var) -> tuple[Expr, Expr]:
 
 
 def _add_row(
-    context: Context, total: Buffer, value: Expr, column: Var, width: Expr, upcoming: Upcoming
+    context: Context,
+    fold: Fold,
+    total: Buffer,
+    value: Expr,
+    column: Var,
+    width: Expr,
+    upcoming: Upcoming,
 ) -> None:
     code, dtype = context.code, dtype_of(total)
     widest, zero = context.machine.vector_bytes // item_bytes(total), constant(0, dtype)
@@ -119,7 +135,7 @@ def _add_row(
             add(step * lanes)
         with code.when((width & (lanes - 1)) != 0):  # the last vector overlaps the one before
             add(width - lanes, -width & (lanes - 1))
-        code.store(total, 0, total[0] + _sum_of_lanes(code, partials, lanes))
+        code.store(total, 0, total[0] + merged_lanes(code, fold, partials, lanes))
 
     def singly() -> None:
         upcoming.prefetch({column: i64(0)})
@@ -127,15 +143,14 @@ def _add_row(
             keep_rolled(code)
             code.store(total, 0, total[0] + substitute(value, {column: step}))
 
+    def in_blocks() -> None:
+        joined = code.cell("joined", total[0].astype(wide_type(fold)))
+        add_along(context, fold, joined, value, column, 0, width)
+        code.store(total, 0, joined[0].astype(dtype))
+
+    is_long = width > widest * BLOCK_TERMS if fold.has_blocks else FALSE
     sizes = [widest >> shift for shift in range((widest // _NARROWEST_VECTOR).bit_length())]
-    code.first_of(*((width >= x, partial(in_vectors, x)) for x in sizes), (TRUE, singly))
+    code.first_of(
+        (is_long, in_blocks), *((width >= x, partial(in_vectors, x)) for x in sizes), (TRUE, singly)
+    )
     upcoming.prefetch({column: tirx.max(width - 1, 0)})  # a row may straddle one more line
-
-
-def _sum_of_lanes(code: Code, vector: Buffer, lanes: int) -> Expr:
-    if lanes == 1:
-        return vector[0]
-    half = code.array("half", lanes // 2, dtype_of(vector))
-    with code.lanes(lanes // 2) as lane:
-        code.store(half, lane, vector[lane] + vector[lane + lanes // 2])
-    return _sum_of_lanes(code, half, lanes // 2)

@@ -1,6 +1,7 @@
 """Puts a CPU function together: its checks, and for each stage the rule that fits."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from tvm import tirx
 
@@ -8,6 +9,7 @@ from topi.tir import (
     FALSE,
     Buffer,
     Code,
+    Expr,
     all_of,
     any_of,
     dtype_of,
@@ -15,12 +17,13 @@ from topi.tir import (
     is_constant,
 )
 
-from ..analysis import Check, Options, Program, Step, Store, count, report
-from . import _errors, _rules
+from ..analysis import Check, Options, Program, Step, Store, count, report, without_fill
+from . import _errors, _private, _rules
 from ._exp import with_vector_exp
 from ._intrinsics import with_prefetches_for
 from ._machine import Context, Machine
 from ._saturating import with_vector_erf_and_tanh
+from ._updates import Updates
 
 
 def write_function(program: Program, machine: Machine, options: Options) -> tirx.PrimFunc:
@@ -29,14 +32,39 @@ def write_function(program: Program, machine: Machine, options: Options) -> tirx
         context = Context(
             code, machine, options.thresholds, program.memory, code.cell("flag", i64(0))
         )
-        if options.keep_output:
-            rules += _run_keeping_output(context, failed, program.steps)
-        else:
-            for step in program.steps:
-                _check_first(context, failed, step.checks)
-                rules.append(_run(context, failed, step))
+        steps = _with_fills_skipped(context, program.steps)
+        # A later check may read what these compute, and they leave the output alone.
+        to_scratch = list(takewhile(lambda x: not _writes_params(program, x), steps))
+        free = to_scratch if options.keep_output else steps
+        for step in free:
+            _check_first(context, failed, step.checks)
+            rules.append(_run(context, failed, step))
+        if steps[len(free) :]:
+            rules += _run_keeping_output(context, failed, steps[len(free) :])
     func = with_prefetches_for(machine, program.finish(code, rules))
     return with_vector_exp(with_vector_erf_and_tanh(func))
+
+
+def _writes_params(program: Program, step: Step) -> bool:
+    return any(map(program.memory.is_param, step.stage.written()))
+
+
+def _with_fills_skipped(context: Context, steps: list[Step]) -> list[Step]:
+    """Private tables need no pass that fills the destinations of a min or max first."""
+    chosen = steps[:1]
+    for step in steps[1:]:
+        both = without_fill(chosen[-1], step)
+        fits = _private.applies(Updates.of(context, both)) if both else FALSE
+        if both and not is_constant(fits, 0):
+            chosen[-1] = _only_if(chosen[-1], tirx.Not(fits))
+            chosen += [_only_if(step, tirx.Not(fits)), _only_if(both, fits)]
+        else:
+            chosen.append(step)
+    return chosen
+
+
+def _only_if(step: Step, condition: Expr) -> Step:
+    return replace(step, stage=replace(step.stage, only_if=tirx.all(step.stage.only_if, condition)))
 
 
 def _run_keeping_output(context: Context, failed: Buffer, steps: list[Step]) -> list[str]:

@@ -1,56 +1,45 @@
-"""A scatter as a gather-reduce: sort the updates by destination, and total each group in registers.
+"""A scatter as a gather-reduce: sort the updates by destination, and total each run in registers.
 
 Each destination is read and written once, and its total may be wider than it is.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable
 
+import tvm
 from tvm import tirx
 
-from topi.spec import is_integer
+from topi.spec import is_float
 from topi.tir import (
     FALSE,
+    Buffer,
     Expr,
     Load,
     all_of,
+    distinct,
     dtype_of,
-    guarded,
+    equal,
     i64,
-    is_constant,
+    position,
+    positions,
+    rewrite,
     substitute,
     unsigned,
+    uses,
     variable,
 )
 
-from ..analysis import (
-    Accumulate,
-    Axis,
-    Values,
-    bind_values,
-    every,
-    item_bytes,
-    loads,
-    size,
-    stride,
-    total_bytes,
-)
+from ..analysis import Axis, Fold, Reduce, Values, loads, size, total_bytes, values_at
 from . import _sort
-from ._intrinsics import choose, keep_rolled, shift_down
 from ._positions import bind_likely_positions
-from ._prefetch import Upcoming, from_memory, members_ahead
-from ._threads import WHOLE, Share, in_chunks, share_out
-from ._tiles import NARROW_TILE, Tile, each_tile, widest_tile
+from ._threads import Share, share_out
+from ._totals import Totals
 from ._updates import Updates
-
-_SPLIT_BYTES = 256  # the least part of a row that is worth reading on its own
+from ._work import MISS_WORK
 
 
 def applies(updates: Updates) -> Expr:
     """Whether a destination beyond the caches gets more updates than it has rows."""
-    if not updates.combines_listed_rows:
+    if not updates.combines_listed_rows or updates.after:
         return FALSE
     thresholds, table_bytes = updates.context.thresholds, total_bytes(updates.stage.target.source)
     return all_of(
@@ -62,19 +51,7 @@ def applies(updates: Updates) -> Expr:
     )
 
 
-def scatter(updates: Updates) -> None:
-    """For a caller that has already chosen threads."""
-    with _sorted_updates(updates) as groups:
-        in_chunks(updates.context.code, groups.reduce)
-
-
-def scatter_any_size(updates: Updates) -> None:
-    with _sorted_updates(updates) as groups:
-        share_out(updates.context, updates.work, groups.reduce)
-
-
-@contextmanager
-def _sorted_updates(updates: Updates) -> Iterator["_Groups"]:
+def scatter(updates: Updates, has_threads: bool = True) -> None:
     """Rows too many for a sort key go in several windows, which takes over 2**31 of them."""
     context, code, stage = updates.context, updates.context.code, updates.stage
     window = code.let("window", _sort.largest_key(size(updates.outer)))
@@ -90,110 +67,76 @@ def _sorted_updates(updates: Updates) -> Iterator["_Groups"]:
             return tirx.Select(kept, row - first_row, rows)
 
         items = _sort.sort_by_key(context, updates.outer, key_at, rows)
-        far = code.let("far", from_memory(context, [stage.target, *updates.sources]))
-        yield _Groups(updates, items, items.lower_bound(rows), first_row, far)
+        kept = items.lower_bound(rows)  # the updates that are dropped come after these
+        with code.when(kept > 0):
+            totals = Totals.of(context, _reduction(updates, items, kept, first_row))
+            assert totals
+            totals.run(has_threads)
 
 
-@dataclass(frozen=True)
-class _Groups:
-    updates: Updates
-    items: _sort.Sorted
-    kept: Expr  # the updates that are dropped come after these
-    first_row: Expr
-    far: Expr  # whether to prefetch for rows that come from memory
+def _reduction(updates: Updates, items: _sort.Sorted, kept: Expr, first_row: Expr) -> Fold:
+    stage, (runs, bounds) = updates.stage, _runs(updates, items, kept)
+    run, member, total = (
+        variable("run"),
+        variable("member"),
+        variable("total", dtype_of(stage.value)),
+    )
+    start, length = bounds[run], bounds[run + 1] - bounds[run]
+    target = updates.target_in_row(first_row + items.key(start))
+    term = _in_sorted_order(updates, items, kept)(start + member)
+    reduction = Reduce(
+        (Axis(run, runs), *updates.tail),
+        target,
+        total,
+        (Axis(member, length),),
+        total,
+        updates.initial(target),
+        updates.finish(total, length),
+    )
+    in_order = is_float(dtype_of(stage.target)) and not stage.is_total
+    return Fold.by(stage.combiner, term, reduction, in_order)
 
-    def reduce(self, share: Share) -> None:
-        """Reduce the groups that overlap a share of the sorted updates."""
-        code, items = self.updates.context.code, self.items
-        begin, end = share.of(code, self.kept)
-        members = members_ahead(self.updates.context.machine, self.updates.row_bytes, self.far)
-        # A small scatter finds its rows in cache.
-        ahead = None if share is WHOLE else code.let("ahead", members)
-        with code.when(begin < end):
-            last_key = code.let("last_key", items.key(end - 1))
-            last_stop = items.lower_bound(last_key + 1)
-            cursor = code.cell("cursor", items.lower_bound(items.key(begin)))
-            with code.repeat_while(cursor[0] < end):
-                start = code.let("start", cursor[0])
-                key = code.let("key", items.key(start))
-                code.store(
-                    cursor, 0, tirx.Select(key < last_key, tirx.max(start, begin), last_stop)
-                )
-                with code.repeat_while(
-                    guarded(key < last_key, items.key(cursor[0]).equal(key), FALSE)
-                ):
-                    code.store(cursor, 0, cursor[0] + 1)
-                stop = code.let("stop", cursor[0])
-                columns = self._columns(start, stop, begin, end)
-                self._reduce_group(start, stop, columns, ahead)
 
-    def _columns(self, start: Expr, stop: Expr, begin: Expr, end: Expr) -> tuple[Expr, Expr]:
-        """A group that spans several shares, as a graph's hub does, is divided by its columns."""
-        code, width = self.updates.context.code, self._column.extent
-        unit = _SPLIT_BYTES // item_bytes(self.updates.stage.target)
-        units = shift_down(width + (unit - 1), unit)
+def _runs(updates: Updates, items: _sort.Sorted, kept: Expr) -> tuple[Expr, Buffer]:
+    """How many runs of equal keys there are, and the ranks that bound them."""
+    code = updates.context.code
+    bounds = code.array("bounds", tirx.min(items.count, updates.row_count) + 1, "int64", "global")
+    runs = code.cell("runs", i64(1))
+    code.store(bounds, 0, i64(0))
+    with code.between("rank", 1, kept) as rank:
+        code.store(bounds, runs[0], rank)
+        code.store(runs, 0, runs[0] + i64(items.key(rank) != items.key(rank - 1)))
+    code.store(bounds, runs[0], kept)
+    return code.let("runs", runs[0]), bounds
 
-        def column_at(rank: Expr) -> Expr:
-            # Opaque: TVM takes two reads of one cell to be equal, and so this to be 0.
-            members = choose(stop > start, stop - start, i64(1))
-            return tirx.min((tirx.truncdiv(units * (rank - start) - 1, members) + 1) * unit, width)
 
-        first, last = (
-            guarded(start < begin, column_at(begin), i64(0)),
-            guarded(end < stop, column_at(end), width),
-        )
-        return code.let("first", first), code.let("last", last)
+def _in_sorted_order(updates: Updates, items: _sort.Sorted, kept: Expr) -> Callable[[Expr], Expr]:
+    """From a rank to its update's value.
 
-    def _reduce_group(
-        self, start: Expr, stop: Expr, columns: tuple[Expr, Expr], ahead: Expr | None
-    ) -> None:
-        updates, code, stage = self.updates, self.updates.context.code, self.updates.stage
-        total, element_bytes = variable("total", dtype_of(stage.value)), item_bytes(stage.target)
-        target = self._target(start)
+    The indices in a value are copied in order, so that a prefetch can tell which rows are to come.
+    """
+    context, code, outer = updates.context, updates.context.code, updates.outer
+    value, point = updates.stage.value, variable("point")
+    indices = distinct(loads([index.raw for index in positions(value)]))
+    copied: list[Expr] = [x for x in indices if any(uses(x, axis.var) for axis in outer)]
+    sources = [*substitute(copied, values_at(outer, point)), point]
+    copies = [code.array("sorted", items.count, dtype_of(x), "global") for x in sources]
 
-        def reduce(middle: Values, tile: Tile) -> None:
-            if ahead is not None:
-                later = substitute(self._target(self._clamped(start + ahead)), middle)
-                tile.prefetch(Upcoming(code, [later]), element_bytes, self.far)
-            tile.store(updates.initial(substitute(target, middle)))
-            with code.between("rank", start, stop) as rank:
-                keep_rolled(code)
-                if ahead is not None:
-                    # Sooner still for these, as the prefetch of a row may need them.
-                    Upcoming(code, updates.scalars).prefetch(self._update(rank + 2 * ahead))
-                    at = middle | self._update(rank + ahead)
-                    tile.prefetch(Upcoming.at(code, updates.sources, at), element_bytes, self.far)
-                value = substitute(stage.value, middle | self._update(rank))
-                tile.store(updates.added(total, bind_likely_positions(code, value)))
-            tile.store(updates.finish(total, stop - start), substitute(target, middle))
+    def copy(share: Share) -> None:
+        with code.between("rank", *share.of(code, kept)) as rank:
+            at = {point: code.let("point", items.point(rank))}
+            for source, array in zip(sources, copies, strict=True):
+                code.store(array, rank, substitute(source, at))
 
-        widest = (
-            widest_tile(updates.context.machine, total)
-            if ahead is not None and self._has_vectors
-            else NARROW_TILE
-        )
-        with every(code, updates.tail[:-1]) as middle:
-            each_tile(code, self._column.var, total, columns, widest, partial(reduce, middle))
+    share_out(context, kept * (MISS_WORK if copied else 8), copy)
 
-    @cached_property
-    def _column(self) -> Axis:
-        return self.updates.tail[-1] if self.updates.tail else Axis(variable("column"), i64(1))
+    def value_at(rank: Expr) -> Expr:
+        def from_copy(load: Load) -> Expr:
+            return next(
+                (y[rank] for x, y in zip(copied, copies, strict=False) if equal(x, load)), load
+            )
 
-    @property
-    def _has_vectors(self) -> bool:
-        stage, column = self.updates.stage, self._column.var
-        steps = [stride(load, column) for load in loads([stage.target, stage.value])]
-        divides = isinstance(stage, Accumulate) and is_integer(dtype_of(stage.target))
-        return not divides and all(is_constant(x, 0) or is_constant(x, 1) for x in steps)
+        own = position(copies[-1][rank], items.count, "fast", "", "")
+        return substitute(rewrite(value, tvm.ir.TensorLoad, from_copy), values_at(outer, own))
 
-    def _target(self, rank: Expr) -> Load:
-        row = self.updates.context.code.let("row", self.first_row + self.items.key(rank))
-        return self.updates.target_in_row(row)
-
-    def _update(self, rank: Expr) -> Values:
-        code = self.updates.context.code
-        point = code.let("update", self.items.point(self._clamped(rank)))
-        return bind_values(code, self.updates.outer, point)
-
-    def _clamped(self, rank: Expr) -> Expr:
-        return tirx.min(rank, self.kept - 1)
+    return value_at

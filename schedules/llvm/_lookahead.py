@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import tvm
 from tvm import tirx
@@ -10,7 +9,6 @@ from tvm import tirx
 from topi.tir import (
     FALSE,
     POSITION,
-    TRUE,
     Call,
     Expr,
     Load,
@@ -51,20 +49,19 @@ def later_members(context: Context, stage: Reduce, at: Values, ahead: Expr) -> U
 
 def unclamped_members(
     context: Context, stage: Reduce, ahead: Expr
-) -> tuple[Expr, Callable[[Values], Upcoming]]:
-    """A cheaper `later_members`, and whether a bag may use it.
+) -> tuple[Expr, Callable[[Values], Upcoming]] | None:
+    """A cheaper `later_members`, and whether a bag may use it. None if its form allows none.
 
     Clamping each later index and its place would take a tenth of a cached row's time. Here the
     place is tested once for the bag, and an index out of range only skips its prefetch.
     """
     tables, indices = indexed_loads([stage.value]), positions(stage.value)
-    clamped = TRUE, partial(later_members, context, stage, ahead=ahead)
     if not len(tables) == len(indices) == len(stage.over) == 1:
-        return clamped
+        return None
     (index,), (member,) = indices, stage.over
     load = index.raw.value if isinstance(index.raw, tirx.Cast) else index.raw
     if not isinstance(load, tvm.ir.TensorLoad) or not _runs_on(context, load, member.var):
-        return clamped
+        return None
     end = substitute(offset_of(load), {member.var: i64(0)}) + member.extent
     has_room = guarded(member.extent > 0, end + ahead <= count(load.source), FALSE)
 

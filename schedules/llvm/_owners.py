@@ -32,7 +32,7 @@ _DELAY = 128  # updates between an element's prefetch and its turn, other thread
 
 
 def scatter(updates: Updates) -> None:
-    filters = updates.tail or positions(updates.stage.value)
+    filters = updates.tail or updates.after or positions(updates.stage.value)
     with threads(updates.context.code) as share:
         (_filter if filters else _redirect)(updates, share)
 

@@ -31,26 +31,26 @@ from topi.tir import (
 )
 
 from ..analysis import (
+    Fold,
     Map,
     Reduce,
     Step,
     Store,
     Values,
-    every,
     item_bytes,
     offset_of,
     size,
     stride,
     values_at,
 )
-from ._intrinsics import keep_rolled
 from ._lookahead import later_members
-from ._loops import points, store_at
+from ._loops import store_at
 from ._machine import LINE_BYTES, Context
 from ._positions import bind_likely_positions
 from ._prefetch import Upcoming, indexed_loads
-from ._reduce import reduction_work
 from ._threads import Share, share_out
+from ._tiles import Tile
+from ._totals import Totals
 from ._work import MISS_WORK, beyond_cache
 
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
@@ -65,24 +65,24 @@ def gather_packed_rows(context: Context, step: Step) -> str | None:
         return None
     code, lead, tables = context.code, stage.axes[:-1], indexed_loads([stage.value])
 
-    def gather(point: Expr, tile: _Tile) -> None:
+    def gather(point: Expr, span: _Span) -> None:
         def later(rows: Expr) -> Upcoming:
             return Upcoming.at(
                 code, tables, values_at(lead, tirx.min(point + rows, size(lead) - 1))
             )
 
-        tile.prefetch(later)
+        span.prefetch(later)
         here = substitute((stage.target, stage.value), values_at(lead, point))
         target, value = bind_likely_positions(code, here, context.flag)
-        for start, length in tile.vectors:
+        for start, length in span.vectors:
             with code.lanes(length) as lane:
                 vector = row.in_vector(value, start, length, lane)
                 store_at(code, target, vector, {row.column: start + lane})
 
     def body(share: Share) -> None:
         with code.between("point", *share.of(code, size(lead))) as point:
-            for tile in row.tiles():
-                gather(point, tile)
+            for span in row.spans():
+                gather(point, span)
 
     share_out(context, size(lead) * (row.width * item_bytes(stage.target) + MISS_WORK), body)
     return "gather packed rows"
@@ -91,33 +91,41 @@ def gather_packed_rows(context: Context, step: Step) -> str | None:
 def reduce_packed_rows(context: Context, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Reduce) or not (row := _PackedRow.of(context, stage)):
         return None
-    code = context.code
-
-    def reduce(at: Values, tile: _Tile) -> None:
-        held = [code.array("totals", length, dtype_of(stage.total)) for _, length in tile.vectors]
-
-        def store(value: Expr, target: Load | None = None) -> None:
-            for (start, length), totals in zip(tile.vectors, held, strict=True):
-                with code.lanes(length) as lane:
-                    here = {row.column: start + lane, stage.total: totals[lane]}
-                    into = totals[lane] if target is None else target
-                    store_at(code, into, row.in_vector(value, start, length, lane), here)
-
-        store(substitute(stage.initial, at))
-        with every(code, stage.over, at) as member:
-            keep_rolled(code)
-            with code.when(beyond_cache(context, indexed_loads([stage.value]))):
-                tile.prefetch(partial(later_members, context, stage, at | member))
-            store(bind_likely_positions(code, substitute(stage.value, at | member), context.flag))
-        store(*substitute((stage.finish, stage.target), at))
-
-    def body(share: Share) -> None:
-        with points(code, stage.axes[:-1], share) as at:
-            for tile in row.tiles():
-                reduce(at, tile)
-
-    share_out(context, reduction_work(stage), body)
+    if not (totals := _PackedTotals.of(context, Fold.of(stage), row.column)):
+        return None
+    totals.row = row
+    totals.run()
     return "gather-reduce packed rows"
+
+
+class _PackedTotals(Totals):
+    row: "_PackedRow"
+
+    @property
+    def unit(self) -> int:
+        return 1 << self.row.width.bit_length()  # its tiles are static, so a row is never divided
+
+    def each_tile(self, columns: tuple[Expr, Expr], body: Callable[[Tile], None]) -> None:
+        with self.context.code.when(columns[0] < columns[1]):
+            for span in self.row.spans():
+                body(_PackedTile(span, self.stage.total))
+
+    def add_members(self, tile: Tile, at: Values, first: Expr, last: Expr, share: Share) -> None:
+        context, code, stage = self.context, self.context.code, self.stage
+        assert isinstance(tile, _PackedTile)
+        with self.each_member(at, first, last) as here:
+            with code.when(beyond_cache(context, indexed_loads([stage.value]))):
+                tile.span.prefetch(partial(later_members, context, stage, here))
+            tile.store(bind_likely_positions(code, substitute(stage.value, here), context.flag))
+
+
+class _PackedTile(Tile):
+    def __init__(self, span: "_Span", total: Var) -> None:
+        super().__init__(span.row.context.code, span.row.column, total, span.vectors)
+        self.span = span
+
+    def in_vector(self, value: Expr, start: Expr, length: int, lane: Expr) -> Expr:
+        return self.span.row.in_vector(value, start, length, lane)
 
 
 @dataclass(frozen=True)
@@ -143,15 +151,15 @@ class _PackedRow:
                 lanes = gcd(lanes, divisor)
         return _PackedRow(context, column, width, lanes)
 
-    def tiles(self) -> Iterator["_Tile"]:
+    def spans(self) -> Iterator["_Span"]:
         """As many columns at a time as half of the registers hold."""
         widest = self.lanes * self.context.machine.registers // 2
         whole, rest = divmod(self.width, widest)
         if whole:
             with self.context.code.loop("tile", whole) as number:
-                yield _Tile(self, number * widest, widest)
+                yield _Span(self, number * widest, widest)
         if rest:
-            yield _Tile(self, i64(whole * widest), rest)
+            yield _Span(self, i64(whole * widest), rest)
 
     def in_vector(self, root: Root, start: Expr, length: int, lane: Expr) -> Root:
         """`root` for the columns `start + lane`, without the divisions that TVM would scalarise."""
@@ -177,7 +185,7 @@ class _PackedRow:
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _Span:
     row: _PackedRow
     begin: Expr
     length: int

@@ -13,10 +13,10 @@ from . import (
     _group,
     _matmul,
     _packed,
+    _private,
     _reduce,
     _row_step,
     _scatter,
-    _segments,
 )
 from ._loops import points
 from ._machine import Context
@@ -46,11 +46,11 @@ IN_ORDER: tuple[Rule, ...] = (
     _elements.gather_elements,
     _matmul.matmul,
     _packed.reduce_packed_rows,
-    _segments.reduce_segments,
     _dot.sum_along_rows,
-    _reduce.reduce_columns,
+    _reduce.reduce_groups,
     _reduce.reduce_rows,
     _row_step.row_step,
+    _private.first_winners,
     _accumulate.accumulate,
     _scatter.scatter,
     _group.group,

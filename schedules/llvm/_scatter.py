@@ -1,10 +1,11 @@
 """CPU rules for scatters.
 
-Each destination is written by one thread, which applies its updates in their order. So the result
-is the sequential loop's, bit for bit, at any thread count.
+In a write, each destination has one thread, which applies its updates in their order. So the result
+is the sequential loop's, bit for bit, at any thread count. A total may take another fixed order.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
@@ -13,42 +14,29 @@ from tvm.ir import StringImm
 from topi.tir import (
     FALSE,
     TRUE,
-    Code,
     Expr,
-    Var,
     all_of,
     any_of,
-    dtype_of,
-    i64,
     positions,
-    substitute,
 )
 
 from ..analysis import (
-    Axes,
-    Axis,
     Scatter,
     Step,
-    Values,
-    all_inside,
-    every,
-    loads,
     size,
     total_bytes,
-    unchecked,
 )
-from . import _grouped, _ordered, _owners, _winners
+from . import _grouped, _ordered, _owners, _private, _spill, _winners
 from ._intrinsics import keep_rolled
 from ._loops import runs
 from ._machine import Context
-from ._positions import INDEX_BLOCK
-from ._prefetch import Upcoming, indexed_loads, prefetch_streams
+from ._prefetch import indexed_loads
+from ._serial import every_in_order
 from ._threads import Share, share_out, threads, threads_if
 from ._updates import Updates
 from ._work import ELEMENT_WORK, beyond_cache
 
 _OWNED_ROW_BYTES = 32  # in cache, a narrower row costs less to update than to filter
-_ELEMENTS_AHEAD = 64
 STRATEGY = "takeput.strategy"  # the attribute around each strategy's code, which holds its name
 
 
@@ -64,23 +52,45 @@ def scatter(context: Context, step: Step) -> str | None:
     if not isinstance(step.stage, Scatter):
         return None
     updates = Updates.of(context, step)
-    apply_all(updates)
+    private = Strategy("private tables", _private.applies, _private.scatter)
+    run_first(updates, [private, Strategy("in place", lambda _: TRUE, apply_all)])
     return "scatter rows" if updates.tail else "scatter elements"
 
 
 def apply_all(updates: Updates) -> None:
     context, stage = updates.context, updates.stage
     if not updates.outer:
-        _in_order(updates, (), {})
+        every_in_order(updates, (), {})
     elif len(updates.private) == len(stage.axes) and not positions(stage.parts()):
         _conflict_free(updates)
+    elif _spill.is_needed(updates) and not updates.after:
+        _accurately(updates)
     else:
         threads_if(
             context.code,
             _is_worth_dividing(updates),
             lambda: run_first(updates, _STRATEGIES),
-            lambda: _in_order(updates, updates.outer, {}),
+            lambda: every_in_order(updates, updates.outer, {}),
         )
+
+
+def _accurately(updates: Updates) -> None:
+    """A float32 total, whose error must not grow with a destination's count of updates."""
+
+    def sorts(updates: Updates) -> Expr:
+        return any_of(
+            [
+                tirx.Not(_spill.pays(updates)),
+                all_of([_is_worth_dividing(updates), _grouped.applies(updates)]),
+            ]
+        )
+
+    def spill(updates: Updates) -> None:
+        with _spill.spilling(updates) as spilling:
+            apply_all(spilling)
+
+    by_sorting = Strategy("groups", sorts, partial(_grouped.scatter, has_threads=False))
+    run_first(updates, [by_sorting, Strategy("spills", lambda _: TRUE, spill)])
 
 
 def run_first(updates: Updates, strategies: Sequence[Strategy]) -> None:
@@ -114,7 +124,7 @@ def _has_slices(updates: Updates) -> Expr:
 def _by_slices(updates: Updates) -> None:
     code, (first, *rest) = updates.context.code, updates.outer
     with threads(code) as share, code.between("slice", *share.of(code, first.extent)) as at:
-        _in_order(updates, tuple(rest), {first.var: at})
+        every_in_order(updates, tuple(rest), {first.var: at})
 
 
 _STRATEGIES = (
@@ -139,62 +149,3 @@ def _conflict_free(updates: Updates) -> None:
             updates.apply(*updates.bound(at | {run.var: step}))
 
     share_out(updates.context, size(updates.outer) * (updates.row_bytes + ELEMENT_WORK), body)
-
-
-def _in_order(updates: Updates, axes: Axes, given: Values) -> None:
-    code = updates.context.code
-    if not axes:
-        updates.apply(*updates.bound(given))
-        return
-    run = axes[-1]
-    with every(code, axes[:-1]) as lead:
-        at = given | lead
-        done = i64(0) if updates.tail else _unrolled_elements(updates, run, at)
-        with code.between("update", done, run.extent) as step:
-            updates.apply(*updates.bound(at | {run.var: step}))
-
-
-def _unrolled_elements(updates: Updates, run: Axis, at: Values) -> Expr:
-    """Apply updates for as long as their indices are in range. Returns how many.
-
-    Checking each index just before its update is 3% faster than checking a block of them first.
-    """
-    code, parts = updates.context.code, substitute(updates.parts, at)
-    done, going = code.cell("done", i64(0)), code.cell("going", TRUE)
-
-    def from_lane(start: Expr, values: list[Expr], lane: int) -> None:
-        target, _, guard = substitute(parts, {run.var: start + lane})
-        here = target, values[lane], guard
-
-        def go_on() -> None:
-            updates.apply(*unchecked(here))
-            code.store(done, 0, start + (lane + 1))
-            if lane + 1 < INDEX_BLOCK:
-                from_lane(start, values, lane + 1)
-
-        code.branch(all_inside(here), go_on, lambda: code.store(going, 0, FALSE))
-
-    with code.repeat_while(tirx.all(going[0], done[0] + INDEX_BLOCK <= run.extent)):
-        start = code.let("start", done[0])
-        prefetch_streams(updates.context, parts, run.var, start)
-        targets = indexed_loads([updates.stage.target])
-        with code.when(beyond_cache(updates.context, targets)):
-            later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - INDEX_BLOCK))
-            with code.unrolled("lane", INDEX_BLOCK) as lane:
-                Upcoming.at(code, targets, at | {run.var: later + lane}, far=True).prefetch({})
-        from_lane(start, _block_of_values(code, parts[1], run.var, start), 0)
-    return code.let("done", done[0])
-
-
-def _block_of_values(code: Code, value: Expr, var: Var, start: Expr) -> list[Expr]:
-    """float16 is widened as one vector: on x86, each scalar conversion waits for the one before."""
-    if (
-        positions(value)
-        or dtype_of(value) != "float32"
-        or "float16" not in map(dtype_of, loads(value))
-    ):
-        return [substitute(value, {var: start + lane}) for lane in range(INDEX_BLOCK)]
-    widened = code.array("widened", INDEX_BLOCK, "float32")
-    with code.lanes(INDEX_BLOCK) as step:
-        code.store(widened, step, substitute(value, {var: start + step}))
-    return [widened[lane] for lane in range(INDEX_BLOCK)]

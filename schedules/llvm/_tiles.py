@@ -1,59 +1,103 @@
 """Tiles of a row whose running totals stay in vector registers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
 
-from topi.tir import FALSE, TRUE, Code, Expr, Load, Var, dtype_of, substitute
+from topi.tir import (
+    BLOCK_TERMS,
+    FALSE,
+    TRUE,
+    Buffer,
+    Code,
+    Expr,
+    Load,
+    Var,
+    constant,
+    dtype_of,
+    substitute,
+)
 
 from ..analysis import item_bytes
-from ._intrinsics import shift_down, stream
+from ._intrinsics import keep_rolled, likely, shift_down, stream
 from ._loops import store_at
 from ._machine import LINE_BYTES, Machine
 from ._prefetch import Upcoming
 
 _NARROWEST_HALF = 2
-_WIDEST_TILE = 256
+WIDEST_TILE = 256
 NARROW_TILE = 32  # for code that is seldom hot or cannot use vectors, and should compile quickly
 
 
-class Tile:
-    """The `length` columns that follow each of `starts`. In expressions, `total` is their total."""
+Vectors = list[tuple[Expr, int]]  # each one's first column and length
 
-    def __init__(self, code: Code, column: Var, total: Var, starts: list[Expr], length: int):
-        self._code, self._column, self._total = code, column, total
-        self._starts, self._length, self.width = starts, length, 2 * length
-        self._totals = [code.array("totals", length, dtype_of(total)) for _ in starts]
+
+class Tile:
+    """Some `vectors` of columns. In expressions, `total` stands for a column's total."""
+
+    def __init__(self, code: Code, column: Var, total: Var, vectors: Vectors) -> None:
+        self._code, self._column, self._total, self.vectors = code, column, total, vectors
+        self.width = sum(length for _, length in vectors)
+        self._totals = [code.array("totals", length, dtype_of(total)) for _, length in vectors]
+
+    def in_vector(self, value: Expr, start: Expr, length: int, lane: Expr) -> Expr:
+        """`value`, in the best form for the columns `start + lane`."""
+        return value
 
     def store(self, value: Expr, target: Load | None = None) -> None:
         """Store `value` in `target`, or else in the totals."""
-        for start, totals in zip(self._starts, self._totals, strict=True):
-            with self._code.lanes(self._length) as lane:
+        for (start, length), totals in zip(self.vectors, self._totals, strict=True):
+            with self._code.lanes(length) as lane:
                 here = {self._column: start + lane, self._total: totals[lane]}
-                store_at(self._code, totals[lane] if target is None else target, value, here)
+                into = totals[lane] if target is None else target
+                store_at(self._code, into, self.in_vector(value, start, length, lane), here)
 
     def finish(self, value: Expr, target: Load, streams: Expr) -> None:
         """Store `value` in `target`, non-temporally where `streams`: its rows are whole lines."""
         code = self._code
 
         def streamed() -> None:
-            for start, totals in zip(self._starts, self._totals, strict=True):
-                staged = code.array("staged", self._length, dtype_of(target))
-                with code.lanes(self._length) as lane:
+            for (start, length), totals in zip(self.vectors, self._totals, strict=True):
+                staged = code.array("staged", length, dtype_of(target))
+                with code.lanes(length) as lane:
                     here = {self._column: start + lane, self._total: totals[lane]}
                     code.store(staged, lane, substitute(value, here))
                 stream(code, substitute(target, {self._column: start}), staged, LINE_BYTES)
 
-        has_lines = self._length * item_bytes(target) % LINE_BYTES == 0
+        has_lines = all(n * item_bytes(target) % LINE_BYTES == 0 for _, n in self.vectors)
         code.branch(has_lines and streams, streamed, partial(self.store, value, target))
+
+    @contextmanager
+    def in_blocks(self, first: Expr, last: Expr, joined: Buffer) -> Iterator[tuple[Expr, Expr]]:
+        """Divides a range of terms that the block sums. A long one's blocks join in `joined`."""
+        code, dtype, wide = self._code, dtype_of(self._total), dtype_of(joined)
+        with code.loop("block", shift_down(last - first + (BLOCK_TERMS - 1), BLOCK_TERMS)) as block:
+            keep_rolled(code)
+            begin = code.once("begin", first + block * BLOCK_TERMS)
+            end = code.once("end", tirx.min(begin + BLOCK_TERMS, last))
+            yield begin, end
+            with code.when(tirx.Not(likely(last - first <= BLOCK_TERMS))):
+                done = 0
+                for (_, length), totals in zip(self.vectors, self._totals, strict=True):
+                    with code.lanes(length) as lane:
+                        earlier = tirx.Select(block > 0, joined[done + lane], constant(0, wide))
+                        code.store(joined, done + lane, earlier + totals[lane].astype(wide))
+                        total = joined[done + lane].astype(dtype)
+                        code.store(totals, lane, tirx.Select(end < last, constant(0, dtype), total))
+                    done += length
 
     def prefetch(self, upcoming: Upcoming, element_bytes: int, far: Expr = FALSE) -> None:
         """Prefetch each cache line of the tile's columns in the upcoming rows."""
-        length, per_line, starts = self._length, LINE_BYTES // element_bytes, self._starts
-        columns = [starts[0] + x for x in range(0, length + (length >= per_line), per_line)]
-        columns += [starts[-1] + (length - 1 - x) for x in range(0, length, per_line)]
+        (first, length), (last, _), per_line = (
+            *self.vectors[:1],
+            *self.vectors[-1:],
+            LINE_BYTES // element_bytes,
+        )
+        columns = [first + x for x in range(0, length + (length >= per_line), per_line)]
+        columns += [last + (length - 1 - x) for x in range(0, length, per_line)]
 
         def each_line(is_far: bool) -> None:
             for column in columns:
@@ -63,7 +107,7 @@ class Tile:
 
 
 def widest_tile(machine: Machine, total: Var) -> int:
-    return min(machine.vector_bytes // item_bytes(total) * machine.registers // 2, _WIDEST_TILE)
+    return min(machine.vector_bytes // item_bytes(total) * machine.registers // 2, WIDEST_TILE)
 
 
 def each_tile(
@@ -78,15 +122,15 @@ def each_tile(
     first, last = columns
     halves = [widest >> shift for shift in range(1, (widest // _NARROWEST_HALF).bit_length())]
     with code.loop("tile", shift_down(last - first + (widest - 1), widest)) as step:
-        begin = code.let("begin", first + step * widest)
-        end = code.let("end", tirx.min(begin + widest, last))
+        begin = code.once("begin", first + step * widest)
+        end = code.once("end", tirx.min(begin + widest, last))
 
         def in_halves(half: int) -> None:
-            body(Tile(code, column, total, [begin, end - half], half))
+            body(Tile(code, column, total, [(begin, half), (end - half, half)]))
 
         def singly() -> None:
             with code.between("column", begin, end) as place:
-                body(Tile(code, column, total, [place], 1))
+                body(Tile(code, column, total, [(place, 1)]))
 
         code.first_of(
             *((end - begin >= x + (x > _NARROWEST_HALF), partial(in_halves, x)) for x in halves),

@@ -49,6 +49,7 @@ class Updates:
     row_number: Expr  # of an update's destination
     row_count: Expr
     target_in_row: Callable[[Expr], Load]
+    after: Callable[[Load], None] | None = None  # is given each update's target, once it is applied
 
     @staticmethod
     def of(context: Context, step: Step) -> "Updates":
@@ -130,6 +131,8 @@ class Updates:
             else:
                 upcoming.prefetch({})
                 code.store(target.source, offset_of(target), self.combined(target, value))
+            if self.after:
+                self.after(target)
 
     def each_row(
         self, target: Load, value: Expr, upcoming: Upcoming, write: Callable[[Row], None]

@@ -3,9 +3,9 @@
 import tvm
 from tvm import tirx
 
-from topi.tir import Expr, Load, any_of, collect, i64
+from topi.tir import Expr, Load, any_of, collect, i64, positions
 
-from ..analysis import item_bytes, loads, total_bytes
+from ..analysis import Reduce, count, item_bytes, loads, size, total_bytes
 from ._machine import Context
 
 ELEMENT_WORK = 12  # one indexed access
@@ -28,3 +28,13 @@ def access_work(context: Context, tables: list[Load]) -> Expr:
     if isinstance(far, tirx.IntImm):
         return i64(MISS_WORK if int(far) else ELEMENT_WORK)
     return tirx.Select(far, i64(MISS_WORK), i64(ELEMENT_WORK))
+
+
+def reduction_work(stage: Reduce) -> Expr:
+    indices = [load.source for index in positions(stage.value) for load in loads(index.raw)]
+    each = element_work(stage.value, stage.total)
+    if any(loads(axis.extent) for axis in stage.over):
+        # Ragged bags hold, between them, about as many members as there are indices.
+        members = size(stage.axes[:-1]) + sum(map(count, indices), i64(0))
+        return members * (size(stage.axes[-1:]) * each + MISS_WORK)
+    return size(stage.axes) * (size(stage.over) + 1) * each

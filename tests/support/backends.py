@@ -21,6 +21,7 @@ LARGE = {
     "sorted_row_bytes": 0,
     "tested_indices": 16,
     "min_slices": 3,
+    "part_terms": 128,
 }
 # Several blocks, several turns of each, and reductions that are split.
 SMALL_GRID = {"gpu_threads": 4, "gpu_blocks": 3, "gpu_serial_terms": 8, "gpu_sorted_items": 1}

@@ -15,11 +15,13 @@ from ..tir import (
     TOTAL,
     TRUE,
     UNSCHEDULED,
+    WINNER,
     Accumulation,
     Buffer,
     Code,
     Coords,
     Expr,
+    beats,
     combine,
     guarded,
     i64,
@@ -44,6 +46,23 @@ def write(reader: Reader, plan: Write) -> list[te.Tensor]:
             loops.accumulate(out, *scratch) if plan.accumulates else loops.update(out)
 
     return extern(reader.name, outputs, body)[:1]
+
+
+def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
+    """For each destination of a min or max of a vector, its first winner's position, or -1."""
+
+    def body(code: Code, out: Buffer) -> None:
+        with code.grid(plan.data.shape) as coords:
+            code.store(out, coords, i64(-1))
+        loops = _Loops(code, reader, plan)
+        with loops.each_update() as (at, (row,)), code.attribute(WINNER, StringImm(plan.reduction)):
+            value, best = (loops.value(x, plan.data.dtype) for x in (at, [out[row]]))
+            code.evaluate(out[row])
+            code.evaluate(value)
+            with code.when(guarded(out[row] >= 0, beats(plan.reduction, value, best), TRUE)):
+                code.store(out, row, at[0])
+
+    return extern(reader.name, [(plan.data.shape, "int64")], body)
 
 
 @dataclass(frozen=True)

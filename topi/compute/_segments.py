@@ -40,7 +40,7 @@ from ..tir import (
     position,
 )
 from ._reader import Reader
-from ._scatter import write
+from ._scatter import winners_of_vector, write
 from ._symbolic import described
 from ._tensors import compute, extern, reducer
 
@@ -96,6 +96,8 @@ def segment_ids(reader: Reader, offsets: Tensor, count: Dim) -> list[te.Tensor]:
 
 
 def first_winners(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
+    if plan.grouping.offsets is None and len(plan.data.shape) == 1:
+        return winners_of_vector(reader, plan)
     (peaks,), nobody = segment_reduce(reader, plan), tirx.max_value("int64")
 
     def candidate(value: Expr, peak: Expr, member: Expr) -> Expr:

@@ -4,9 +4,9 @@ This is an interface between our packages, and may change from release to releas
 """
 
 from . import _lowering  # noqa: F401  (registers the markers)
-from ._attributes import ACCUMULATE, COMBINE, EITHER, GROUP, ROW_STEP, TOTAL, UNSCHEDULED
+from ._attributes import ACCUMULATE, COMBINE, EITHER, GROUP, ROW_STEP, TOTAL, UNSCHEDULED, WINNER
 from ._code import Code, fresh_copy, has_emulated_type
-from ._combine import BLOCK_TERMS, Accumulation, adagrad_rate, combine, identity, is_nan
+from ._combine import BLOCK_TERMS, Accumulation, adagrad_rate, beats, combine, identity, is_nan
 from ._expr import (
     FALSE,
     IF_THEN_ELSE,
@@ -64,6 +64,7 @@ __all__ = [
     "TRUE",
     "TRUSTED",
     "UNSCHEDULED",
+    "WINNER",
     "Accumulation",
     "Binary",
     "Buffer",
@@ -81,6 +82,7 @@ __all__ = [
     "adagrad_rate",
     "all_of",
     "any_of",
+    "beats",
     "calls",
     "collect",
     "combine",

@@ -9,6 +9,8 @@ COMBINE = "takeput.combine"
 ACCUMULATE = "takeput.accumulate"
 # Around the loops of a scatter whose order may be any that its input fixes.
 TOTAL = "takeput.total"
+# Around one step of an argmax or argmin. It evaluates the target and the candidate's value.
+WINNER = "takeput.winner"
 # Around the counting step of a counting sort.
 GROUP = "takeput.group"
 # Around the sum of a row's gradients. It evaluates the table's element, the term, the learning

@@ -34,6 +34,11 @@ class Code:
         self.emit(tirx.Bind(var, value))
         return var
 
+    def once(self, name: str, value: Expr) -> Expr:
+        """As `let`. TVM copies a let's arithmetic into every use, and may then take minutes."""
+        is_simple = isinstance(value, tirx.Var | tirx.IntImm)
+        return value if is_simple else self.let(name, self.cell(name, value)[0])
+
     def array(self, name: str, length: Dim, dtype: str, scope: str = "local") -> Buffer:
         buffer = tirx.decl_buffer([i64(length)], dtype, name, scope=scope, layout=None)
         self.emit(tirx.AllocBuffer(buffer))

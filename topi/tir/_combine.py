@@ -35,6 +35,17 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
     return tirx.Select(better, new, old)
 
 
+def beats(combiner: str, new: Expr, best: Expr) -> Expr:
+    """Whether a later value takes an argmax or argmin from `best`. The first NaN keeps it."""
+    new, best = (
+        x.astype(accumulator(dtype_of(x)) if dtype_of(x) != "bool" else "int8") for x in (new, best)
+    )
+    better = new > best if combiner == "max" else new < best
+    if not is_float(dtype_of(new)):
+        return better
+    return tirx.any(better, tirx.all(is_nan(new), tirx.Not(is_nan(best))))
+
+
 def _quotient(total: Expr, count: Expr) -> Expr:
     dtype = dtype_of(total)
     if is_float(dtype):

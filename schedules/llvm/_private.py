@@ -1,0 +1,260 @@
+"""Scatters into few destinations, where the order is free.
+
+The updates are cut into blocks that follow from the lengths. Each block has a table of its own, in
+float64 for a sum of float32, and the tables are merged in order.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from tvm import tirx
+
+from topi.spec import is_float
+from topi.tir import (
+    BLOCK_TERMS,
+    FALSE,
+    TRUE,
+    Buffer,
+    Expr,
+    Load,
+    all_of,
+    beats,
+    combine,
+    constant,
+    dtype_of,
+    guarded,
+    i64,
+    identity,
+    positions,
+    ravel_index,
+    substitute,
+    variable,
+)
+
+from ..analysis import (
+    Accumulate,
+    Fold,
+    Reduce,
+    Scatter,
+    Step,
+    Winners,
+    bind_values,
+    item_bytes,
+    offset_of,
+    size,
+)
+from ._intrinsics import bit_length, keep_rolled, shift_down
+from ._lanes import add_along
+from ._loops import store_at, vectors
+from ._machine import LINE_BYTES, Context
+from ._positions import holds_along
+from ._serial import in_order
+from ._threads import Share, share_out, threads_if
+from ._updates import Updates
+
+_MOST_BLOCKS = 64
+_UPDATES_PER_ROW = 16  # of a block. With fewer, its table costs more than a further thread gains
+_RUN = 64  # updates that are tested for having one destination, as sorted ids mostly do
+
+
+def applies(updates: Updates) -> Expr:
+    stage, thresholds = updates.stage, updates.context.thresholds
+    is_free = stage.is_total or not is_float(dtype_of(stage.target))
+    if not (is_free or stage.combiner in ("min", "max")) or len(updates.outer) != 1:
+        return FALSE
+    if stage.combiner in ("update", "divide") or updates.outer[0] in updates.private:
+        return FALSE
+    if dtype_of(stage.value) in ("float16", "bfloat16", "bool"):
+        return FALSE
+    # Rows that are written at random in the shared cache are better divided by their owners.
+    largest = thresholds.private_cache_bytes if updates.tail else 2 * thresholds.sorted_table_bytes
+    table_bytes, count = updates.row_count * size(updates.tail) * 8, size(updates.outer)
+    return all_of([table_bytes <= largest, count >= updates.row_count, count > BLOCK_TERMS])
+
+
+def scatter(updates: Updates) -> None:
+    context, code, stage = updates.context, updates.context.code, updates.stage
+    is_float_sum = stage.combiner == "add" and is_float(dtype_of(stage.value))
+    dtype = "float64" if is_float_sum else dtype_of(stage.value)
+    start = constant(-0.0, dtype) if is_float_sum else identity(stage.combiner, dtype)
+    # An accumulation keeps one more column: a sum's count, or a mark that differs from `start`.
+    is_counted, width = isinstance(stage, Accumulate), code.let("width", size(updates.tail))
+    pitch = width + int(is_counted)
+    mark = constant(1 if stage.combiner != "mul" else 0, dtype)
+    tables = _Tables(updates, pitch, dtype)
+    column = ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
+
+    def count(target: Load, updates: int = 1) -> None:
+        place = substitute(offset_of(target), {x.var: i64(0) for x in stage.axes}) + width
+        counted = tables.cells[place] + constant(updates, dtype)
+        code.store(tables.cells, place, counted if stage.combiner == "add" else mark)
+
+    def fill(base: Expr, first: Expr, last: Expr) -> None:
+        tables.clear(tables.cells, base, start)
+        target = tables.cells[base + updates.row_number * pitch + column]
+        into_table = Scatter(
+            stage.axes, target, stage.value.astype(dtype), stage.guard, stage.combiner
+        )
+        own = replace(updates, stage=into_table, after=count if is_counted else None)
+        if updates.tail or positions(stage.value):
+            in_order(own, first, last)
+        else:
+            _by_runs(own, first, last, count if is_counted else None)
+
+    def merge(into: Expr, other: Expr) -> None:
+        code.store(
+            tables.cells, into, combine(stage.combiner, tables.cells[into], tables.cells[other])
+        )
+
+    def finish(row: Expr) -> None:
+        counted = tables.cells[row * pitch + width] if is_counted else None
+        with (
+            code.when(TRUE if counted is None else counted != start),
+            code.loop("column", width) as place,
+        ):
+            target = substitute(updates.target_in_row(row), bind_values(code, updates.tail, place))
+            total = combine(
+                stage.combiner,
+                updates.initial(target).astype(dtype),
+                tables.cells[row * pitch + place],
+            )
+            members = i64(counted) if counted is not None and stage.combiner == "add" else i64(1)
+            store_at(code, target, updates.finish(total, members).astype(dtype_of(target)), {})
+
+    tables.fill(fill)
+    tables.merge(merge, finish, context.machine.vector_bytes // item_bytes(tables.cells))
+
+
+def first_winners(context: Context, step: Step) -> str | None:
+    """A table holds each destination's winner so far, and beside it the bits of its value."""
+    if not isinstance(stage := step.stage, Winners):
+        return None
+    updates, code, (member,) = Updates.of(context, step), context.code, stage.axes
+    tables, dtype = _Tables(updates, i64(2), "int64"), dtype_of(stage.value)
+    wide = "float64" if is_float(dtype) else "uint64" if dtype == "uint64" else "int64"
+    cells = tables.cells
+
+    def offer(place: Expr, candidate: Expr, value: Expr) -> None:
+        best = tirx.reinterpret(wide, cells[place + 1])
+        with code.when(tirx.any(cells[place] < 0, beats(stage.combiner, value, best))):
+            code.store(cells, place, candidate)
+            code.store(cells, place + 1, tirx.reinterpret("int64", value))
+
+    def fill(base: Expr, first: Expr, last: Expr) -> None:
+        tables.clear(cells, base, i64(-1))
+        into_table = replace(stage, target=cells[base + 2 * updates.row_number])
+        with code.between("member", first, last) as own:
+            keep_rolled(code)
+            target, value, guard = replace(updates, stage=into_table).bound({member.var: own})
+            with code.when(guard):
+                offer(
+                    code.let("place", offset_of(target)), own, code.let("value", value.astype(wide))
+                )
+
+    def merge(into: Expr, other: Expr) -> None:
+        with code.when(tirx.all((into & 1).equal(0), cells[other] >= 0)):
+            offer(into, cells[other], tirx.reinterpret(wide, cells[other + 1]))
+
+    tables.fill(fill)
+    tables.merge(
+        merge, lambda row: store_at(code, updates.target_in_row(row), cells[2 * row], {}), 1
+    )
+    return "first winners"
+
+
+class _Tables:
+    """One for each block, with `pitch` cells for each row. No two share a cache line."""
+
+    def __init__(self, updates: Updates, pitch: Expr, dtype: str) -> None:
+        context = self._context = updates.context
+        code, count, rows = context.code, size(updates.outer), updates.row_count
+        self._count, self._rows, self._pitch = count, rows, pitch
+        most = tirx.min(tirx.truncdiv(count, tirx.max(rows * _UPDATES_PER_ROW, 1)), _MOST_BLOCKS)
+        most = tirx.min(
+            most, tirx.truncdiv(2 * updates.work, max(context.thresholds.parallel_work, 1))
+        )
+        has_two = tirx.all(count >= 2 * rows, updates.work >= context.thresholds.parallel_work)
+        self._bits = code.let("block_bits", bit_length(tirx.max(most, i64(has_two) + 1)) - 1)
+        self._size = code.let("table_size", (rows * pitch | LINE_BYTES - 1) + 1)
+        self.cells = code.array("tables", self._size << self._bits, dtype, "global")
+
+    def clear(self, cells: Buffer, base: Expr, value: Expr) -> None:
+        code = self._context.code
+        with code.loop("line", shift_down(self._size, LINE_BYTES)) as line:
+            keep_rolled(code)
+            with code.lanes(LINE_BYTES) as lane:
+                code.store(cells, base + line * LINE_BYTES + lane, value)
+
+    def fill(self, body: Callable[[Expr, Expr, Expr], None]) -> None:
+        """`body` gets each table's first cell, and the range of its block's updates."""
+        code = self._context.code
+
+        def block(number: Expr) -> None:
+            first, last = (
+                code.let("edge", self._count * x >> self._bits) for x in (number, number + 1)
+            )
+            body(code.let("base", number * self._size), first, last)
+
+        def parallel() -> None:
+            with code.loop("block", i64(1) << self._bits, tirx.ForKind.PARALLEL) as number:
+                block(number)
+
+        threads_if(code, self._bits > 0, parallel, partial(block, i64(0)))
+
+    def merge(
+        self, merge: Callable[[Expr, Expr], None], finish: Callable[[Expr], None], lanes: int
+    ) -> None:
+        """Merges each cell into the first table's, and then finishes each row."""
+        code = self._context.code
+
+        def body(share: Share) -> None:
+            first, last = share.of(code, self._rows)
+            with code.between("block", 1, i64(1) << self._bits) as block:
+                keep_rolled(code)
+                other = lambda cell: merge(cell, block * self._size + cell)  # noqa: E731
+                if lanes > 1:
+                    vectors(code, first * self._pitch, last * self._pitch, lanes, other, False)
+                else:
+                    with code.between("cell", first * self._pitch, last * self._pitch) as cell:
+                        other(cell)
+            with code.between("row", first, last) as row:
+                finish(row)
+
+        share_out(self._context, 8 * self._size << self._bits, body)
+
+
+def _by_runs(
+    updates: Updates, first: Expr, last: Expr, count: Callable[[Load, int], None] | None
+) -> None:
+    """Applies updates of single elements. A run with one destination is totalled in lanes first."""
+    context, code, stage = updates.context, updates.context.code, updates.stage
+    (member,), raws = updates.outer, [index.raw for index in positions([stage.target, stage.guard])]
+    total = variable("total", dtype_of(stage.value))
+    fold = Fold.by(
+        stage.combiner, stage.value, Reduce((), stage.target, total, (), total, total, total)
+    )
+    cursor = code.cell("cursor", first)
+    with code.repeat_while(cursor[0] < last):
+        begin = code.let("begin", cursor[0])
+        firsts = [code.let("index", substitute(raw, {member.var: begin})) for raw in raws]
+        is_same = all_of(raw.equal(own) for raw, own in zip(raws, firsts, strict=True))
+        is_run = code.cell("is_run", FALSE)
+        ends_alike = all_of(
+            substitute(is_same, {member.var: begin + x}) for x in (_RUN - 1, _RUN // 2)
+        )
+        with code.when(guarded(begin + _RUN <= last, ends_alike, FALSE)):
+            code.store(is_run, 0, holds_along(code, is_same, member, begin, begin + _RUN))
+
+        def as_one() -> None:
+            target, _, guard = updates.bound({member.var: begin})
+            with code.when(guard):
+                run_total = code.cell("total", target)
+                add_along(context, fold, run_total, stage.value, member.var, begin, begin + _RUN)
+                store_at(code, target, run_total[0], {})
+                if count:
+                    count(target, _RUN)
+
+        end = code.let("end", tirx.min(begin + _RUN, last))
+        code.branch(is_run[0], as_one, partial(in_order, updates, begin, end))
+        code.store(cursor, 0, end)

@@ -1,0 +1,76 @@
+"""Applies a scatter's updates one after another, on one thread."""
+
+from tvm import tirx
+
+from topi.tir import FALSE, TRUE, Code, Expr, Var, dtype_of, i64, positions, substitute
+
+from ..analysis import Axes, Axis, Values, all_inside, every, loads, unchecked
+from ._positions import INDEX_BLOCK
+from ._prefetch import Upcoming, indexed_loads, prefetch_streams
+from ._updates import Updates
+from ._work import beyond_cache
+
+_ELEMENTS_AHEAD = 64
+
+
+def every_in_order(updates: Updates, axes: Axes, given: Values) -> None:
+    code = updates.context.code
+    if not axes:
+        updates.apply(*updates.bound(given))
+        return
+    with every(code, axes[:-1]) as lead:
+        in_order(updates, i64(0), axes[-1].extent, given | lead)
+
+
+def in_order(updates: Updates, first: Expr, last: Expr, at: Values | None = None) -> None:
+    """A range of the last axis that chooses updates."""
+    code, run, at = updates.context.code, updates.outer[-1], at or {}
+    done = first if updates.tail else _unrolled_elements(updates, run, at, first, last)
+    with code.between("update", done, last) as step:
+        updates.apply(*updates.bound(at | {run.var: step}))
+
+
+def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, last: Expr) -> Expr:
+    """Apply updates for as long as their indices are in range. Returns where it stopped.
+
+    Checking each index just before its update is 3% faster than checking a block of them first.
+    """
+    code, parts = updates.context.code, substitute(updates.parts, at)
+    done, going = code.cell("done", first), code.cell("going", TRUE)
+
+    def from_lane(start: Expr, values: list[Expr], lane: int) -> None:
+        target, _, guard = substitute(parts, {run.var: start + lane})
+        here = target, values[lane], guard
+
+        def go_on() -> None:
+            updates.apply(*unchecked(here))
+            code.store(done, 0, start + (lane + 1))
+            if lane + 1 < INDEX_BLOCK:
+                from_lane(start, values, lane + 1)
+
+        code.branch(all_inside(here), go_on, lambda: code.store(going, 0, FALSE))
+
+    with code.repeat_while(tirx.all(going[0], done[0] + INDEX_BLOCK <= last)):
+        start = code.let("start", done[0])
+        prefetch_streams(updates.context, parts, run.var, start)
+        targets = indexed_loads([updates.stage.target])
+        with code.when(beyond_cache(updates.context, targets)):
+            later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - INDEX_BLOCK))
+            with code.unrolled("lane", INDEX_BLOCK) as lane:
+                Upcoming.at(code, targets, at | {run.var: later + lane}, far=True).prefetch({})
+        from_lane(start, _block_of_values(code, parts[1], run.var, start), 0)
+    return code.let("done", done[0])
+
+
+def _block_of_values(code: Code, value: Expr, var: Var, start: Expr) -> list[Expr]:
+    """float16 is widened as one vector: on x86, each scalar conversion waits for the one before."""
+    if (
+        positions(value)
+        or dtype_of(value) != "float32"
+        or "float16" not in map(dtype_of, loads(value))
+    ):
+        return [substitute(value, {var: start + lane}) for lane in range(INDEX_BLOCK)]
+    widened = code.array("widened", INDEX_BLOCK, "float32")
+    with code.lanes(INDEX_BLOCK) as step:
+        code.store(widened, step, substitute(value, {var: start + step}))
+    return [widened[lane] for lane in range(INDEX_BLOCK)]
