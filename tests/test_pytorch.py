@@ -1,5 +1,8 @@
 """The operators under PyTorch's derivatives, transforms, tracers and exporters."""
 
+import ast
+import gzip
+import inspect
 import io
 
 import numpy as np
@@ -16,7 +19,7 @@ import takeput
 from examples import force_field
 from takeput.pytorch import SCHEMAS
 
-from .support.processes import run_python
+from .support.processes import ROOT, run_python
 from .test_gradients import CASES as ARRAY_CASES
 from .test_gradients import MASK, S
 
@@ -182,10 +185,12 @@ def test_onnx_refuses_the_indices_that_we_do():
 
 
 def test_a_reversal_leaves_lengths_dynamic():
-    module, free = Module(lambda x: takeput.index(x, S[1:-1, ::-1])), torch.export.Dim.DYNAMIC
-    program = torch.export.export(
-        module, (torch.rand(5, 3),), dynamic_shapes=[({0: free, 1: free},)]
-    )
+    class Reversal(torch.nn.Module):
+        def forward(self, x):
+            return takeput.index(x, S[1:-1, ::-1])
+
+    free = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(Reversal(), (torch.rand(5, 3),), dynamic_shapes=[free])
     assert_close(program.module()(x := torch.rand(7, 4)), x[1:-1].flip(1))
 
 
@@ -290,6 +295,9 @@ TRACERS = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_traced_call_is_recorded(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+
     def function(x, i):
         y = takeput.put_(takeput.take(x, i) + x, i[:1], 7)
         return takeput.index(y, y > 2)
@@ -317,7 +325,7 @@ def test_meta_tensors_and_subclasses():
 
     result = takeput.take(T([5.0, 6]).as_subclass(Tagged), [1])
     assert (type(result), result.item()) == (Tagged, 6)
-    edges = pytest.importorskip("torch_geometric").EdgeIndex([[0, 1], [1, 0]])
+    edges = pytest.importorskip("tests.support.geometric").EdgeIndex([[0, 1], [1, 0]])
     assert takeput.take(T([5.0, 6]), edges[1]).tolist() == [6, 5]
     assert takeput.take(np.array([5.0, 6]), edges[1]).tolist() == [6, 5]
 
@@ -361,6 +369,98 @@ def test_inductor_writes_in_place():
     result, (code,) = torch._inductor.utils.run_and_get_code(compiled, *copies)
     assert_close((result, copies[0]), (step(*operands), operands[0]))
     assert "takeput.index_copy_" in code
+
+
+def test_the_registered_take_checks_by_default():
+    a, take = torch.ones(3), torch.ops.takeput.take
+    exported = torch.export.export(Module(take), (a, T([0])))
+    for function in (
+        take,
+        torch.compile(lambda a, i: take(a, i), backend="aot_eager", fullgraph=True),
+        lambda a, i: func.vmap(take, (0, None))(a[None], i),
+        lambda a, i: func.grad(lambda a: take(a, i).sum())(a),
+        exported.module(),
+        exported.run_decompositions().module(),
+        takeput.compile(exported),
+    ):
+        assert function(a, T([-1])).sum() == 1
+        with pytest.raises(IndexError, match="index 3 is out of range"):
+            function(a, T([3]))
+    assert take(a, T([3]), mode="clip") == 1
+    assert take(a, T([3]), 0, "fill") == 0
+    assert take(a, T([3]), 0, "fill", fill_value=T(5.0)) == 5
+
+
+@pytest.mark.parametrize("name", sorted(set(SCHEMAS) & set(takeput.__all__)))
+def test_a_registered_operator_has_the_defaults_of_the_function(name):
+    packet = getattr(torch.ops.takeput, name)
+    arguments = getattr(packet, packet.overloads()[0])._schema.arguments
+    public = inspect.signature(getattr(takeput, name)).parameters
+    # A tensor can only default to None, which stands for the function's number.
+    ours = {x.name: x.default_value for x in arguments if x.default_value is not None}
+    ours = {x: default for x, default in ours.items() if x in public}
+    assert ours == {x: public[x].default for x in ours}
+
+
+def test_a_registered_segment_operator_is_deterministic_by_default():
+    def asked(**options):
+        with Calls() as calls:
+            total = torch.ops.takeput.segment_reduce(torch.ones(3), T([0, 0, 1]), 2, **options)
+        assert total.tolist() == [2, 1]
+        return calls.ours[-1][2].get("deterministic", False)
+
+    assert (asked(), asked(deterministic=False)) == (True, False)
+
+
+def test_a_program_exported_by_a_release_means_what_it_meant():
+    """Its first three calls clip, and none of them names its mode."""
+    saved = gzip.decompress((ROOT / "tests/saved/exported-program-1.pt2.gz").read_bytes())
+    module = torch.export.load(io.BytesIO(saved)).module()
+    a, beyond = torch.arange(6.0).view(3, 2), T([9, -1])
+    ends = [[4, 5], [0, 1]]
+    assert [x.tolist() for x in module(a, beyond, T([2, 0]))] == [
+        *([5, 0], ends, [5, 0], ends),
+        *([[2, 4], [2, 3], [4, 6]], [[2, 3], [0, 0], [0, 1]], [[4, 6]]),
+    ]
+    with pytest.raises(IndexError, match="index 9 is out of range"):
+        module(a, beyond, T([9, 0]))
+
+
+def test_released_schemas_only_gain_arguments_with_defaults():
+    def described(arguments):
+        return [(x.name, str(x.type), x.has_default_value(), x.default_value) for x in arguments]
+
+    for line in (ROOT / "tests/saved/torch-schemas.txt").read_text().splitlines():
+        old = torch._C.parse_schema(line)
+        new = getattr(torch.ops.takeput, old.name.removeprefix("takeput::")).default._schema
+        names = {x.name for x in old.arguments}
+        assert described(x for x in new.arguments if x.name in names) == described(old.arguments)
+        assert all(x.has_default_value() for x in new.arguments if x.name not in names)
+
+
+def test_operators_that_may_wait_are_kept_out_of_cuda_graphs():
+    names = [*SCHEMAS, *(f"{x}_" for x in SCHEMAS if SCHEMAS[x].can_update), "true_positions"]
+    for packet in (getattr(torch.ops.takeput, name) for name in names):
+        for overload in packet.overloads():
+            assert torch.Tag.cudagraph_unsafe in getattr(packet, overload).tags
+
+
+def test_pytorchs_private_names_are_used_in_one_module():
+    def private_names(source):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ImportFrom) and not node.level:
+                parts = [*node.module.split("."), *(x.name for x in node.names)]
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+                "self",
+                "aten",
+            ):
+                parts = [node.attr]
+            else:
+                continue
+            yield from (x for x in parts if x[0] == "_" and x[1] != "_" and x != "_make")
+
+    files = (ROOT / "takeput/pytorch").rglob("*.py")
+    assert [x.name for x in files if any(private_names(x.read_text()))] == ["_private.py"]
 
 
 def test_a_force_field_trains_as_in_pytorch():

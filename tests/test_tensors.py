@@ -1,10 +1,13 @@
 """PyTorch tensors. With a GPU, these run on it too."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
 import takeput
+from takeput.runtime import release_spare_memory
 
 no_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU on this machine")
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=no_gpu)])
@@ -70,3 +73,43 @@ def test_large_results_can_be_written_under_autograd(device):
         2
     ).sum().backward()
     assert table.grad[:2, 0].tolist() == [4096, 0]
+
+
+def large(device, value=1.0, count=1024):
+    """A result of 4 MB or more, whose memory is reused."""
+    table = torch.full((1, 1024), value, device=device)
+    return takeput.take(table, torch.zeros(count, dtype=torch.int64, device=device), 0)
+
+
+def test_a_large_result_can_be_resized(device):
+    parts = [torch.ones(1500, 1024, device=device)] * 2
+    for _ in range(3):
+        result = large(device)
+        assert torch.equal(torch.cat(parts, out=result.resize_(0)), torch.cat(parts))
+        del result
+        large(device).cpu().numpy()  # which fixes the size of that storage for good
+
+
+def test_a_large_result_is_reused_only_once_nothing_reaches_it(device):
+    for keep in (torch.detach, lambda x: x[3:], torch.Tensor.untyped_storage):
+        kept = keep(large(device))
+        others = large(device, 2.0), large(device, 2.0)
+        kept = kept if torch.is_tensor(kept) else others[0].new_empty(0).set_(kept)
+        assert (kept == 1).all()
+    del kept, others
+    release_spare_memory()
+    address = large(device).data_ptr()
+    assert large(device).data_ptr() == address
+
+
+def test_a_reused_storage_holds_nothing_of_an_earlier_result(device):
+    if device != "cpu":
+        pytest.skip("PyTorch allocates results on a GPU")
+    release_spare_memory()
+    storage = weakref.ref(large(device, 7.0, 1100).untyped_storage())
+    result = large(device)
+    assert result.untyped_storage() is storage()
+    assert result.new_empty(0).set_(storage()).max() == 1
+    del result
+    release_spare_memory()
+    assert storage() is None

@@ -8,13 +8,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import Function, forward_ad
+from torch.autograd import forward_ad
 
 from topi.spec import Operator, derivative, is_integer, operands_read, reads_result
 
 from .. import runtime
 from ..arrays import checked, holder_of, is_same_view, run_unrecorded
 from ..runtime import short_path
+from . import _private
 from ._algebra import TensorAlgebra
 
 
@@ -80,16 +81,16 @@ def _in_place(tracking: Tracking, attributes: tuple[Any, ...]) -> Callable[[Any,
 
     def write(operands: tuple[Any, ...], _: None) -> Any:
         data = operands[0]
-        base = data if data._base is None else data._base
+        base = data if _private.base_of(data) is None else _private.base_of(data)
         if base.is_leaf and base.requires_grad:  # PyTorch would say so only after the write
             message = "a leaf that needs a gradient cannot be written in place"
             raise RuntimeError(f"{operator.name}: {message}")
         before = (data.clone(), *operands[1:]) if 0 in tracking.saved else operands
-        torch._C._set_grad_enabled(False)  # `no_grad` takes as long as the kernel
+        _private.set_grad_enabled(False)
         try:
             run_unrecorded(operator, operands, attributes, data, tracking.deterministic)
         finally:
-            torch._C._set_grad_enabled(True)
+            _private.set_grad_enabled(True)
         return attach(before, data)
 
     return write
@@ -97,7 +98,10 @@ def _in_place(tracking: Tracking, attributes: tuple[Any, ...]) -> Callable[[Any,
 
 @cache
 def attacher(
-    tracking: Tracking, in_place: bool = False, both_modes: bool = False
+    tracking: Tracking,
+    in_place: bool = False,
+    both_modes: bool = False,
+    under_transform: bool = False,
 ) -> Callable[[Sequence[Any], Any], Any]:
     """A function of a call's operands and its result, which gives that result a derivative."""
     operator, attributes, deterministic, inputs, saved, shaped, saves_result = tracking
@@ -144,15 +148,14 @@ def attacher(
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> torch.Tensor:
         given = {k: x for k, x in zip(inputs, tangents, strict=False) if x is not None}
         # Autograd turns forward mode off here, which would hide this call from an outer jvp.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with _private.forward_grad_enabled(True):
             primals = [_primal(x) for x in ctx.saved_tensors]
             of_call = derivative_at(ctx, primals, next(iter(given.values())))
             return of_call.tangent({of_call.call.operands[k]: x for k, x in given.items()})
 
     methods = {x.__name__: staticmethod(x) for x in (forward, backward, jvp)}
-    made = type(operator.name.title().replace("_", ""), (Function,), methods)
-    # `Function.apply` would add microseconds, and keep torch.func from the dispatcher.
-    apply = super(Function, made).apply
+    name = operator.name.title().replace("_", "")
+    apply = _private.autograd_function(name, methods, under_transform)
     if inputs == (0,) and not in_place:
         return lambda operands, result: apply(operands[0], (operands, result))
     others = inputs[1:]

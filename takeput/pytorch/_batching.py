@@ -8,6 +8,7 @@ import torch
 from topi import spec
 
 from ..arrays import checked, run
+from . import _private
 from ._algebra import TensorAlgebra
 from ._composites import composed
 from ._schemas import Schema
@@ -41,15 +42,11 @@ def with_batch_axis(
 
 def batched_for_autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     """Autograd's `is_grads_batched` and `vectorize` use an older vmap, which has no rules."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
+    level = _private.legacy_vmap_level()
     operands, attributes = schema.split(arguments)
-    is_batched = [
-        isinstance(x, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(x)
-        for x in operands
-    ]
+    is_batched = [isinstance(x, torch.Tensor) and _private.is_legacy_batched(x) for x in operands]
     plain = [
-        torch._remove_batch_dim(x, level, 1, 0) if flag else x
+        _private.remove_batch_dim(x, level, 1, 0) if flag else x
         for x, flag in zip(operands, is_batched, strict=True)
     ]
 
@@ -57,6 +54,4 @@ def batched_for_autograd(schema: Schema, *arguments: Any, deterministic: bool = 
         return run(schema.operator, operands, attributes, None, deterministic)
 
     result = torch.vmap(example, tuple(0 if flag else None for flag in is_batched))(*plain)
-    return torch.utils._pytree.tree_map(
-        lambda x: torch._add_batch_dim(x, 0, level), schema.listed(result)
-    )
+    return _private.tree_map(lambda x: _private.add_batch_dim(x, 0, level), schema.listed(result))

@@ -4,6 +4,8 @@ import torch
 
 from topi.spec import Checks, Dim
 
+from ._private import check_with
+
 
 class TensorChecks(Checks):
     def as_length(self, value: object) -> Dim | None:
@@ -20,7 +22,7 @@ class TensorChecks(Checks):
             return super().require(value, low, high, message, kind)
         error = self.error(kind, message)
         for holds in [value == high] if low is high else [low <= value, value <= high]:  # type: ignore[operator]
-            torch._check_with(kind, holds, lambda: str(error))
+            check_with(kind, holds, lambda: str(error))
 
     def span(self, part: slice, length: Dim) -> tuple[Dim, int, Dim]:
         if part == slice(None, None, -1):

@@ -10,10 +10,12 @@ import torch
 from topi.spec import Operator
 
 from ..arrays import NUMPY, Array, Holder
-from ..runtime import RECYCLED_BYTES, recycled, short_path
+from ..runtime import RECYCLED_BYTES, short_path
 from . import _library, _tracing
 from ._autograd import run_tracked
 from ._checks import TensorChecks
+from ._private import is_eager, is_zero_tensor
+from ._results import large_result
 from ._types import autocast, type_name
 
 
@@ -53,13 +55,13 @@ class TorchHolder(Holder[torch.Tensor]):
         return bool(array.is_contiguous())
 
     def is_writable(self, array: torch.Tensor) -> bool:
-        return not (array.is_conj() or array.is_neg() or array._is_zerotensor())
+        return not (array.is_conj() or array.is_neg() or is_zero_tensor(array))
 
     def is_plain(self, array: torch.Tensor) -> bool:
         return self.is_writable(array)
 
     def plain_copy(self, array: torch.Tensor) -> torch.Tensor:
-        return array.clone() if array._is_zerotensor() else array.resolve_conj().resolve_neg()
+        return array.clone() if is_zero_tensor(array) else array.resolve_conj().resolve_neg()
 
     def cast(self, array: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         return array.to(like.dtype)
@@ -74,17 +76,15 @@ class TorchHolder(Holder[torch.Tensor]):
         self, dtype: str, like: torch.Tensor
     ) -> tuple[object, Callable[[Sequence[int]], torch.Tensor]]:
         kind, on_cpu = getattr(torch, dtype), like.is_cpu
-        new_empty = torch.empty(0, dtype=kind, device=like.device).new_empty
+        empty = torch.empty(0, dtype=kind, device=like.device)
 
         def new(shape: Sequence[int]) -> torch.Tensor:
             size = prod(shape) * kind.itemsize
             if size < RECYCLED_BYTES or not on_cpu:
-                return new_empty(shape)
-            memory = torch.from_numpy(recycled(size, (size,), np.dtype(np.uint8)))
-            # Detached, it is no view as far as autograd is concerned.
-            return memory.view(kind).view(tuple(shape)).detach()
+                return empty.new_empty(shape)
+            return large_result(size, shape, empty)
 
-        return new_empty, new
+        return empty.new_empty, new
 
     def mark_written(self, array: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(array)
@@ -139,4 +139,4 @@ def _assigned(name: str, out: torch.Tensor | None, result: Any) -> Any:
 
 
 TORCH = TorchHolder()
-short_path.accept_tensors(torch, _tracing.is_eager)
+short_path.accept_tensors(torch, is_eager)

@@ -1,24 +1,25 @@
 """`torch.ops.takeput`: each description, registered with PyTorch's dispatcher."""
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
 
 from topi.spec import Operator, gather, scatter
 
 from ..arrays import checked, run_unrecorded, true_positions
-from . import _batching, _onnx
+from . import _batching, _onnx, _private
 from ._autograd import Tracking, attacher
-from ._schemas import SCHEMAS, Schema
+from ._schemas import SAFE_DEFAULTS, SCHEMAS, Schema
 from ._tracing import needs_derivative
 from ._types import autocast
 
 _library = torch.library.Library("takeput", "DEF")
 _AUTOCAST_KEYS = "AutocastCPU", "AutocastCUDA"
+# A call that checks indices or offsets waits for its stream, which a CUDA graph cannot hold. A tag
+# cannot depend on the mode, so calls that never wait have it too.
+_TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe
 
 
 def call(
@@ -44,7 +45,7 @@ def _kernel_in_place(schema: Schema, *arguments: Any, deterministic: bool = Fals
 
 
 def _aliases(operand: object, data: torch.Tensor) -> bool:
-    return isinstance(operand, torch.Tensor) and torch._C._is_alias_of(operand, data)
+    return isinstance(operand, torch.Tensor) and _private.is_alias_of(operand, data)
 
 
 def _fake(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
@@ -60,15 +61,15 @@ def _fake_in_place(schema: Schema, *arguments: Any, deterministic: bool = False)
 
 def _autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     operator, (operands, attributes) = schema.operator, schema.split(arguments)
-    if _is_exporting_onnx():
+    if _private.is_exporting_onnx():
         return schema.listed(_onnx.in_aten(checked(operator, operands, attributes)))
-    with torch._C._AutoDispatchBelowAutograd():
+    with _private.below_autograd():
         result = schema.op(*arguments, deterministic=deterministic)
     if schema.gives_list or not needs_derivative(operands):
         return result
-    attach = attacher(Tracking.of(operator, operands, attributes, deterministic), both_modes=True)
-    with enable_single_level_autograd_function():  # as PyTorch's own operators are to torch.func
-        return attach(operands, result)
+    tracking = Tracking.of(operator, operands, attributes, deterministic)
+    attach = attacher(tracking, both_modes=True, under_transform=_private.are_transforms_active())
+    return attach(operands, result)
 
 
 def _by_copy(schema: Schema, *arguments: Any, deterministic: bool = False) -> torch.Tensor:
@@ -82,30 +83,21 @@ def _by_copy(schema: Schema, *arguments: Any, deterministic: bool = False) -> to
 def _autograd_in_place(
     schema: Schema, *arguments: Any, deterministic: bool = False
 ) -> torch.Tensor:
-    if _is_exporting_onnx() or needs_derivative(schema.split(arguments)[0]):
+    if _private.is_exporting_onnx() or needs_derivative(schema.split(arguments)[0]):
         return _by_copy(schema, *arguments, deterministic=deterministic)
-    with torch._C._AutoDispatchBelowAutograd():
+    with _private.below_autograd():
         return schema.op_in_place(*arguments, deterministic=deterministic)
 
 
 def _autocast(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     operands, attributes = schema.split(arguments)
     promoted = schema.join(autocast(schema.operator, operands, keep_data=False), attributes)
-    cpu, cuda = (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, x)) for x in _AUTOCAST_KEYS)
-    with torch._C._ExcludeDispatchKeyGuard(cpu | cuda):
+    with _private.below_autocast():
         return schema.op(*promoted, deterministic=deterministic)
 
 
-def _is_exporting_onnx() -> bool:
-    """By the exporter that is built on `torch.export`. The legacy one refuses us by name."""
-    flags = sys.modules.get("torch.onnx._internal.exporter._flags")
-    return flags is not None and bool(flags._is_onnx_exporting)
-
-
 def _define(signature: str, kernel: Any, fake: Any, autograd: Any) -> str:
-    name: str = _library.define(
-        signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-    )
+    name: str = _library.define(signature, tags=_TAGS)
     for device in ("CPU", "CUDA"):
         _library.impl(name, kernel, device)
     _library.impl(name, autograd, "Autograd")
@@ -114,6 +106,8 @@ def _define(signature: str, kernel: Any, fake: Any, autograd: Any) -> str:
 
 
 def _register(schema: Schema) -> None:
+    if schema.operator.name in SAFE_DEFAULTS:  # first, since a call takes the first that fits
+        _register_safe_overload(schema)
     name = _define(schema.text(), *(partial(x, schema) for x in (_kernel, _fake, _autograd)))
     for key in _AUTOCAST_KEYS:
         _library.impl(name, partial(_autocast, schema), key)
@@ -133,14 +127,27 @@ def _register(schema: Schema) -> None:
         _library.impl(name, partial(_by_copy, schema), "Functionalize")
 
 
+def _register_safe_overload(schema: Schema) -> None:
+    """An overload that has the public function's defaults, and calls the `default` one."""
+    defaults = SAFE_DEFAULTS[schema.operator.name]
+
+    def forward(*arguments: Any, **options: Any) -> Any:
+        given = dict(zip(schema.operator.signature.parameters, arguments, strict=False))
+        return schema.op(**defaults | given | options)
+
+    _library.define(schema.text(safe=True), tags=_TAGS)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "Batched"):
+        _library.impl(f"{schema.operator.name}.safe", forward, key)
+
+
 def _some_positions(mask: torch.Tensor) -> torch.Tensor:
     return mask.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
 def _positions_for_autograd(mask: torch.Tensor) -> torch.Tensor:
-    if _is_exporting_onnx():
+    if _private.is_exporting_onnx():
         return mask.reshape(-1).nonzero().reshape(-1)
-    with torch._C._AutoDispatchBelowAutograd():
+    with _private.below_autograd():
         return torch.ops.takeput.true_positions(mask)
 
 

@@ -17,6 +17,15 @@ from ._checks import TensorChecks
 
 _TYPES = {int: "int", int | None: "int?", float: "float", bool: "bool", str: "str"}
 _ROLE_TYPES = {Role.INDEX_LIST: "Tensor[]", Role.LENGTH: "SymInt"}
+# Where the public functions are safer than the released schemas. A saved program leaves out any
+# argument that is at its default, so the defaults of an overload can never change.
+SAFE_DEFAULTS: dict[str, dict[str, Any]] = {
+    "take": {"mode": "raise"},
+    "segment_reduce": {"deterministic": True},
+    "segment_softmax": {"deterministic": True},
+    "gather_reduce": {"deterministic": True},
+    "gather_dot": {"deterministic": True},
+}
 
 
 class Schema:
@@ -38,8 +47,12 @@ class Schema:
     def op_in_place(self) -> Any:
         return getattr(torch.ops.takeput, f"{self.operator.name}_").default
 
-    def text(self, in_place: bool = False) -> str:
-        declared = [self._declaration(parameter) for parameter in self._parameters]
+    def text(self, in_place: bool = False, safe: bool = False) -> str:
+        changed = SAFE_DEFAULTS[self.operator.name] if safe else {}
+        declared = [
+            self._declaration(x.replace(default=changed.get(x.name, x.default)))
+            for x in self._parameters
+        ]
         for k in reversed(range(len(declared) - 1)):  # only the last arguments may have defaults
             if "=" not in declared[k + 1]:
                 declared[k] = declared[k].partition("=")[0]
@@ -47,7 +60,8 @@ class Schema:
         if in_place:
             name, results = f"{name}_", "Tensor(a!)"
             declared[0] = declared[0].replace("Tensor", "Tensor(a!)")
-        return f"{name}({', '.join(declared)}, *, bool deterministic=False) -> {results}"
+        declared += ["*", f"bool deterministic={changed.get('deterministic', False)}"]
+        return f"{name}{'.safe' * safe}({', '.join(declared)}) -> {results}"
 
     def split(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Operands and attributes. The dispatcher leaves out last arguments at their defaults."""

@@ -15,7 +15,8 @@ def type_name(dtype: torch.dtype) -> str:
 def autocast(operator: Operator, operands: tuple[Any, ...], keep_data: bool) -> tuple[Any, ...]:
     """Floats are promoted to the widest among them, or, in place, cast to the data's type."""
     data = operands[0]
-    if not (torch._C._is_any_autocast_enabled() and data.is_floating_point()):
+    is_enabled = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    if not (is_enabled and data.is_floating_point()):
         return operands
     floats = {
         k: x

@@ -6,12 +6,12 @@ The call goes into the graph whole. It then runs on fake tensors, where it is `t
 from typing import Any
 
 import torch
-from torch._inductor.fx_passes.reinplace import InplaceableOp, inplaceable_ops
 
 from topi.spec import OPERATORS, Operator
 
 from ..arrays import A, index, index_put, run
 from . import SCHEMAS
+from ._private import allow_in_place
 
 __all__ = ["traced_index", "traced_index_put", "traced_run"]
 
@@ -75,7 +75,6 @@ def _has_dense_data(node: torch.fx.Node) -> bool:
     return bool(node.args[0].meta["val"].is_contiguous())
 
 
-# Inductor then updates the data in place wherever nothing reads it afterwards.
-inplaceable_ops |= {
-    x.op: InplaceableOp(x.op_in_place, 0, _has_dense_data) for x in SCHEMAS.values() if x.can_update
-}
+for _schema in SCHEMAS.values():
+    if _schema.can_update:
+        allow_in_place(_schema.op, _schema.op_in_place, _has_dense_data)

@@ -5,6 +5,7 @@ the next one then cost more than filling it. So the last few blocks are kept for
 """
 
 import mmap
+import sys
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -49,6 +50,8 @@ def recycled(size: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
 
 def release_spare_memory() -> None:
     _spare.clear()
+    if of_tensors := sys.modules.get("takeput.pytorch._results"):
+        of_tensors.release_spare_storages()
     if library := native():
         library.takeput_release_scratch()
 

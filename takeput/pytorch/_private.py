@@ -1,0 +1,158 @@
+"""Every private name of PyTorch's that this package uses, so that a new release breaks one file.
+
+Each has no public equivalent, or only one that is too slow for a warm call. The compiler's modules
+take seconds to import, so the functions that need them import them.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree
+
+_C: Any = torch._C  # its stubs leave out several of these names
+tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
+check_with = torch._check_with
+
+# Tensors and their memory
+
+base_of = attrgetter("_base")  # of a view, or else None
+version_of = attrgetter("_version")
+has_storage, is_alias_of = _C._has_storage, _C._is_alias_of
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is one of autograd's zeros, which have no memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    return int(_C._storage_Use_Count(storage._cdata))
+
+
+# Tracers, transforms and the dispatcher
+
+are_transforms_active = _C._are_functorch_transforms_active
+below_autograd = _C._AutoDispatchBelowAutograd
+is_legacy_batched = _C._functorch.is_legacy_batchedtensor
+add_batch_dim, remove_batch_dim = torch._add_batch_dim, torch._remove_batch_dim
+_modes, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+_has_function_modes, _PRE_DISPATCH = _C._is_torch_function_mode_enabled, _C.DispatchKey.PreDispatch
+
+
+def is_eager() -> bool:
+    """False under a tracer, a mode or a transform. The short path asks this on every call."""
+    if _modes() or are_transforms_active() or _is_jit_tracing() or forward_ad._current_level >= 0:
+        return False
+    # Export traces by a function mode. So does `torch.set_default_device`, which is harmless.
+    return not (_has_function_modes() and _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+
+
+def is_in_dual_level() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def legacy_vmap_level() -> int:
+    level: int = _C._vmapmode_increment_nesting() - 1
+    _C._vmapmode_decrement_nesting()
+    return level
+
+
+def below_autocast() -> AbstractContextManager[None]:
+    """Unlike `torch.autocast(enabled=False)`, this leaves no trace in an exported program."""
+    cpu, cuda = map(_C.DispatchKeySet, (_C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA))
+    guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(cpu | cuda)
+    return guard
+
+
+def is_exporting_onnx() -> bool:
+    """By the exporter that is built on `torch.export`. The legacy one refuses us by name."""
+    flags = sys.modules.get("torch.onnx._internal.exporter._flags")
+    return flags is not None and bool(flags._is_onnx_exporting)
+
+
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+# Autograd
+
+set_grad_enabled = _C._set_grad_enabled  # `no_grad` takes as long as a small kernel
+forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+retains_graph = _C._autograd._get_current_graph_task_keep_graph  # of the running backward pass
+
+
+def autograd_function(
+    name: str, methods: dict[str, Any], under_transform: bool
+) -> Callable[..., Any]:
+    """Returns the `apply` of a new autograd function, without the Python in `Function.apply`.
+
+    Under a transform it is differentiated one level at a time, as PyTorch's own operators are.
+    """
+    if not under_transform:
+        return super(Function, type(name, (Function,), methods)).apply
+    made: Any = type(name, (_SingleLevelFunction,), methods)
+    return partial(_at_one_level, made.apply)
+
+
+def _at_one_level(apply: Callable[..., Any], *arguments: Any) -> Any:
+    with enable_single_level_autograd_function():
+        return apply(*arguments)
+
+
+# torch.compile
+
+
+def allow_in_place(operator: Any, in_place: Any, condition: Callable[[Any], bool]) -> None:
+    """Lets Inductor call `in_place` wherever nothing reads the first operand afterwards."""
+    from torch._inductor.fx_passes.reinplace import InplaceableOp, inplaceable_ops
+
+    inplaceable_ops[operator] = InplaceableOp(in_place, 0, condition)
+
+
+def aot_autograd(**compilers: Any) -> Any:
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(**compilers)
+
+
+def boxed(function: Any) -> Any:
+    """Tells AOTAutograd that `function` takes its arguments in a list, which it may empty."""
+    function._boxed_call = True
+    return function
+
+
+def donate_no_buffers() -> None:
+    """While a backward graph is compiled. Otherwise AOTAutograd later refuses `retain_graph`."""
+    torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
+
+
+def is_data_attribute(node: torch.fx.Node) -> bool:
+    """Whether a node of Dynamo's graph stands for `tensor.data`."""
+    return node.target is _C._autograd._get_data_attr
+
+
+def is_data_assignment(node: torch.fx.Node) -> bool:
+    """Whether a node of Dynamo's graph stands for `tensor.data = other`, in either of its forms."""
+    return _name_of(node) == "shallow_copy_data_" or any(map(lowers_version, node.users))
+
+
+def lowers_version(node: torch.fx.Node) -> bool:
+    """In the older form, such a node follows a `set_`."""
+    return _name_of(node) == "_lower_version_count_by_1"
+
+
+def is_autograd_function(node: torch.fx.Node) -> bool:
+    """Whether it calls a custom one. Its first arguments are the forward and backward graphs."""
+    return _name_of(node) == "autograd_function_apply"
+
+
+def _name_of(node: torch.fx.Node) -> str:
+    return getattr(node.target, "__name__", "")

@@ -1,0 +1,78 @@
+"""Memory for large results on a CPU, which is reused to save its page faults.
+
+PyTorch can only resize a storage that it allocated itself, so the runtime's blocks cannot serve.
+Nor does it say when a storage falls out of use, so the latest are held, and asked when needed.
+"""
+
+import ctypes
+import mmap
+import sys
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+
+from ._private import storage_use_count
+
+_MOST_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
+_SLACK = 1.25  # a storage serves results up to this much smaller than itself
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+class _Block(NamedTuple):
+    storage: torch.UntypedStorage
+
+    def references(self) -> tuple[int, int]:
+        """From tensors, and from Python."""
+        return storage_use_count(self.storage), sys.getrefcount(self.storage)
+
+    def can_serve(self, size: int) -> bool:
+        storage_size = self.storage.nbytes()
+        if self.references() != _UNUSED or not size <= storage_size <= size * _SLACK:
+            return False
+        # `numpy()` fixes a storage's size for good, and another process may read a shared one.
+        return bool(self.storage.resizable() and not self.storage.is_shared())
+
+
+_UNUSED = _Block(torch.UntypedStorage(1, device="cpu")).references()
+_latest: deque[_Block] = deque(maxlen=2)
+
+
+def large_result(size: int, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """An uninitialised tensor of `size` bytes, with the type of `like`."""
+    block = _take_unused(size) or _new_block(size)
+    result = like.new_empty(0).set_(block.storage, 0, tuple(shape))
+    if block.storage.nbytes() <= _MOST_HELD_BYTES:
+        _latest.append(block)
+    return result
+
+
+def release_spare_storages() -> None:
+    _latest.clear()
+
+
+def _take_unused(size: int) -> _Block | None:
+    """The latest that fits, which may still be in cache."""
+    with suppress(IndexError):  # another thread took the last one
+        for _ in range(len(_latest)):
+            block = _latest.pop()
+            if block.can_serve(size):
+                # `torch.save` writes a whole storage, so none of the old result may stay.
+                ctypes.memset(block.storage.data_ptr() + size, 0, block.storage.nbytes() - size)
+                return block
+            _latest.appendleft(block)
+    return None
+
+
+def _new_block(size: int) -> _Block:
+    for _ in range(2):
+        with suppress(RuntimeError):
+            storage = torch.UntypedStorage(size, device="cpu")
+            to_page = -storage.data_ptr() % mmap.PAGESIZE
+            _madvise(storage.data_ptr() + to_page, size - to_page, mmap.MADV_HUGEPAGE)
+            return _Block(storage)
+        release_spare_storages()
+    raise MemoryError(f"no memory for a result of {size:,} bytes")
