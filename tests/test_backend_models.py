@@ -2,13 +2,11 @@
 
 import pytest
 import torch
-import torch_geometric.nn as pyg
 from torch import nn
-
-from examples import train_gcn
 
 from .support import families
 from .support.fusion import assert_matches_eager, compiled, launches, saved_shapes
+from .support.geometric import pyg
 from .support.processes import run_python
 
 sample, sweep = pytest.mark.sample, pytest.mark.sweep
@@ -122,6 +120,8 @@ def test_other_families(name):
 
 @sample
 def test_the_example_learns_as_eager_does():
+    from examples import train_gcn  # only once PyG has been imported
+
     torch.compiler.reset()
     with launches() as programs:
         ours, eager = torch.tensor(train_gcn.main(steps=16, most_nodes=200)).t()

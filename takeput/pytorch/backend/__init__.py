@@ -2,37 +2,52 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
+import torch
 from torch.fx import GraphModule
 
+from .. import _private
+from ._calls import CompiledGraph
+from ._captured import all_nodes, unfused, writes_through_data
 from ._choose import choose
 from ._ids import forget_groupings
+from ._log import log
 from ._plan import Plan
 from ._prepare import prepare
-from ._recompute import recompute_in_backward
+from ._recompute import partition
 from ._region import Limits
 from ._rewrite import fuse
+from ._transformed import TransformedBackward
 
 __all__ = ["compile_graph", "forget_groupings"]
 
 
 def compile_graph(
-    module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, int] | None = None
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, int] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
 ) -> Callable[..., Any]:
-    """The back end. `options` may set `min_rows` and `min_dense_elements`."""
+    """The back end. `options` may set `min_rows` and `min_dense_elements`.
+
+    `torch.compile` also passes on its `mode` and `name`, which only matter to Inductor.
+    """
     compilation = _Compilation(_limits(options or {}))
-    compiled: Callable[..., Any] = aot_autograd(
+    if writes_through_data(module):  # AOTAutograd would fail, or save other values than eager
+        log.info("left a whole graph, because it writes through .data")
+        return unfused(module)
+    fused = _private.aot_autograd(
         inference_compiler=compilation.inference,
         partition_fn=compilation.partition,
-        fw_compiler=partial(compilation.finish, "forward"),
-        bw_compiler=partial(compilation.finish, "backward"),
+        fw_compiler=compilation.forward,
+        bw_compiler=compilation.backward,
     )(module, example_inputs)
-    # AOTAutograd's wrappers would only slow a graph in which nothing is fused.
-    return compiled if compilation.fuses else module.forward
+    if not compilation.fuses:  # AOTAutograd's wrappers would only slow it
+        return unfused(module)
+    return CompiledGraph(module, fused, compilation.has_backward, compilation.is_random)
 
 
 def _limits(options: Mapping[str, int]) -> Limits:
@@ -47,33 +62,48 @@ def _limits(options: Mapping[str, int]) -> Limits:
 
 class _Compilation:
     def __init__(self, limits: Limits) -> None:
-        self.limits, self.fuses = limits, False
-
-    def inference(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        prepare(module.graph)
-        return self.finish("inference", module, inputs)
+        self.limits = limits
+        self.fuses = self.has_backward = self.is_random = False
 
     def partition(
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **others: Any
     ) -> Any:
+        self.has_backward, self.is_random = True, _is_random(joint)
         prepare(joint.graph)
-        recompute_in_backward(joint.graph, num_fwd_outputs)
-        joint.recompile()
-        forward, backward = default_partition(
-            joint, inputs, num_fwd_outputs=num_fwd_outputs, **others
-        )
+        forward, backward = partition(joint, inputs, num_fwd_outputs, **others)
         # The backward graph is only compiled when it first runs.
         self.fuses = not all(
             objection for _, objection in choose(Plan(backward.graph), self.limits)
         )
         return forward, backward
 
-    def finish(self, title: str, module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        fused, region_count = fuse(module, self.limits, title)
-        self.fuses |= region_count > 0
+    def inference(self, module: GraphModule, _: Sequence[Any]) -> Any:
+        prepare(module.graph)
+        fused = self._fuse(module, "inference")
+        return _private.boxed(lambda arguments: fused.forward(arguments))
+
+    def forward(self, module: GraphModule, _: Sequence[Any]) -> Any:
+        fused = self._fuse(module, "forward")
+        return _private.boxed(lambda arguments: fused.forward(arguments))
+
+    def backward(self, module: GraphModule, _: Sequence[Any]) -> Any:
+        _private.donate_no_buffers()
+        fused = self._fuse(module, "backward")
+        transformed = TransformedBackward(module, self.limits)
 
         def run(arguments: list[Any]) -> Any:
-            return fused.forward(arguments)
+            return (transformed if transformed.is_needed(arguments) else fused.forward)(arguments)
 
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+        return _private.boxed(run)
+
+    def _fuse(self, module: GraphModule, title: str) -> GraphModule:
+        fused, region_count = fuse(module, self.limits, title)
+        self.fuses |= region_count > 0
+        return fused
+
+
+def _is_random(module: GraphModule) -> bool:
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(x.target, "tags", ())
+        for x in all_nodes(module)
+    )

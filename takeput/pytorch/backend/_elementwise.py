@@ -87,4 +87,14 @@ ARITHMETIC: dict[Any, Formula] = {
     aten.native_dropout_backward: lambda grad, mask, scale: grad * mask * scale,
 }
 MASKS = {(aten.where, 0), (aten.masked_fill, 1)}  # (operator, argument)
+# With half types, eager rounds a scalar to that type before it computes, except in these places.
+UNROUNDED_SCALARS = {
+    (aten.mul, 1),
+    (aten.div, 1),
+    (aten.pow, 1),
+    (aten.leaky_relu, 1),
+    (aten.leaky_relu_backward, 2),
+    (aten.threshold_backward, 2),
+    (aten.native_dropout_backward, 2),
+}
 COPIES = aten.clone, aten._to_copy

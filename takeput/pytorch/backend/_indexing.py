@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._private import is_mutating
 from ._row_ops import (
     RESHAPES,
     DeclinedError,
@@ -39,7 +40,7 @@ def is_indexing(node: Node) -> bool:
 def read_graph(graph: torch.fx.Graph) -> tuple[dict[Node, RowOp], dict[Node, str]]:
     """The nodes that a kernel can compute, and why it cannot compute the others."""
     ops, declined = {}, {}
-    writes = any(packet_of(node) and node.target._schema.is_mutable for node in graph.nodes)
+    writes = any(packet_of(node) and is_mutating(node.target) for node in graph.nodes)
     for node in graph.nodes:
         try:
             require(not writes, "the graph has an operator that writes in place")
@@ -120,7 +121,9 @@ def _scatter(
     require_broadcast(values, shape)
 
     def build(reader: Reader) -> Row:
-        update = broadcast(reader.updates(), values, shape).widened() * alpha
+        update = broadcast(reader.updates(), values, shape).widened()
+        if alpha != 1:
+            update *= reader.terms.constant(alpha, dtype, shape[1:]).widened()
         before = reader.row(base).widened() if base else update.like(0)
         initial = before if include_self else update.like(_IDENTITIES[combiner])
         total = reader.terms.add("scatter", update.dtype, shape[1:], [initial, update], combiner)

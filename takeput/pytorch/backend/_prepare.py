@@ -21,6 +21,10 @@ def is_on_edges(node: Node) -> bool:
     return _ON_EDGES in node.meta
 
 
+def is_incoming_gradient(node: Node) -> bool:
+    return node.op == "placeholder" and bool(node.name.startswith("tangents"))
+
+
 def size_sources(nodes: Iterable[Node], fused: Container[Node]) -> dict[Size, Source]:
     """Where each symbolic size first appears, unless that is in one of the `fused` nodes."""
     first: dict[Size, Source] = {}
@@ -35,7 +39,7 @@ def size_sources(nodes: Iterable[Node], fused: Container[Node]) -> dict[Size, So
 def prepare(graph: Graph) -> None:
     ops, slices = read_graph(graph)[0], dict[Any, Node]()
     # A joint graph lists the incoming gradients first, but its forward pass cannot use them.
-    sources = size_sources((x for x in graph.nodes if not x.name.startswith("tangents")), ops)
+    sources = size_sources((x for x in graph.nodes if not is_incoming_gradient(x)), ops)
 
     def size_node(length: Any, user: Node) -> Any:
         if as_size(length).is_number:
@@ -67,7 +71,8 @@ def prepare(graph: Graph) -> None:
         elif packet is aten.select and not value.is_floating_point():
             # Each layer takes `edge_index[0]` anew, and should still be seen to share it.
             first = slices.setdefault(node.args, node)
-            node.replace_all_uses_with(first, lambda user: user.op != "output")
+            for user in [x for x in node.users if x.op != "output"]:
+                user.replace_input_with(node, first)
     graph.eliminate_dead_code()
     for node, op in read_graph(graph)[0].items():
         passes_on = op.kind not in (Kind.SCATTER, Kind.TOTAL) and any(map(is_on_edges, op.rows))

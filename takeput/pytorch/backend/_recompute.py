@@ -1,10 +1,13 @@
-"""Has the backward pass gather again, so that no row for each edge is saved for it."""
+"""Splits a joint graph so that the backward pass gathers again, and no row for an edge is saved."""
 
 from functools import cache
+from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from functorch.compile import default_partition  # type: ignore[import-untyped]
+from torch.fx import Graph, GraphModule, Node
 
+from .._private import tree_leaves
 from ._indexing import read_graph
 from ._plan import MOST_NODES
 from ._prepare import is_on_edges
@@ -12,17 +15,43 @@ from ._row_ops import RESHAPES, Kind, is_view, packet_of
 from ._shapes import example, is_wide, tensor_of
 
 aten = torch.ops.aten
-_VIEWS = *RESHAPES, aten.expand, aten.select, aten.slice
+_WHOLE_VIEWS = *RESHAPES, aten.expand  # these show every element of their source
+_VIEWS = *_WHOLE_VIEWS, aten.select, aten.slice
 
 
-def recompute_in_backward(graph: Graph, result_count: int) -> None:
-    """`graph` holds both passes, and its first results are those of the forward one."""
-    overwritten = _overwritten_inputs(graph)
-    ops, forward = read_graph(graph)[0], _forward_nodes(graph, result_count)
+def partition(
+    joint: GraphModule, inputs: Any, result_count: int, **others: Any
+) -> tuple[GraphModule, GraphModule]:
+    """The two passes. The first `result_count` results of `joint` are the forward one's."""
+    snapshots = _recompute_in_backward(joint.graph, result_count)
+    # Older releases of PyTorch keep in the forward pass only what its results need.
+    _splice_results(joint, result_count, 0, snapshots)
+    count = result_count + len(snapshots)
+    forward, backward = default_partition(joint, inputs, num_fwd_outputs=count, **others)
+    _splice_results(forward, result_count, len(snapshots), [])
+    return forward, backward
 
-    @cache
-    def is_overwritten(node: Node) -> bool:
-        return node in overwritten or (is_view(node) and is_overwritten(node.args[0]))
+
+def _splice_results(module: GraphModule, start: int, removed: int, added: list[Node]) -> None:
+    output = module.graph.output_node()
+    results, descriptions = list(output.args[0]), list(output.meta["desc"])
+    results[start : start + removed] = added
+    descriptions[start : start + removed] = [None] * len(added)
+    output.args, output.meta["desc"] = (results,), descriptions
+    module.recompile()
+
+
+def _recompute_in_backward(graph: Graph, result_count: int) -> list[Node]:
+    """Repeats cheap work on edges in the backward pass. Returns the snapshots that it reads.
+
+    The caller can write to an input or a result between the passes, and PyTorch does not notice a
+    write through `.data` or NumPy. So repeated work reads a copy, taken in the forward pass.
+    """
+    results = set(tree_leaves(graph.output_node().args)[:result_count])
+    ops, forward = read_graph(graph)[0], _forward_nodes(graph, results)
+    backward = [x for x in graph.nodes if x not in forward and x.op == "call_function"]
+    exposed = {_base(x) for x in (*graph.find_nodes(op="placeholder"), *results) if x}
+    saved_by_eager = {_whole(x) for node in backward for x in node.all_input_nodes}
 
     @cache
     def needs(node: Node) -> tuple[frozenset[Node], frozenset[Node]]:
@@ -30,7 +59,7 @@ def recompute_in_backward(graph: Graph, result_count: int) -> None:
         op, saved = ops.get(node), (frozenset[Node](), frozenset([node]))
         is_free = packet_of(node) in _VIEWS or (op is not None and op.kind is Kind.FREE)
         is_cheap = op is not None and is_on_edges(node) and op.kind is not Kind.REDUCE
-        if not (is_free or is_cheap) or any(map(is_overwritten, node.all_input_nodes)):
+        if not (is_free or is_cheap):
             return saved
         if op is not None and op.kind is Kind.GATHER and _shrinks(op.whole[0], node):
             return saved
@@ -40,40 +69,70 @@ def recompute_in_backward(graph: Graph, result_count: int) -> None:
         is_worth_it = len(nodes) <= MOST_NODES and sum(map(is_wide, reads)) <= 1
         return (nodes, reads) if is_free or is_worth_it else saved
 
-    copies: dict[Node, Node] = {}
+    def needs_snapshot(node: Node) -> bool:
+        if tensor_of(node) is None or _base(node) not in exposed or needs(_base(node))[0]:
+            return False
+        # Eager also relies on the ids that it saves, and with a copy they would be grouped twice.
+        is_ids = tensor_of(node).dtype in (torch.int32, torch.int64)
+        return not (is_ids and _whole(node) in saved_by_eager)
 
-    def again(node: Node, user: Node) -> Node:
-        if node not in forward or not needs(node)[0]:
+    copies: dict[tuple[Node, bool], Node] = {}
+    snapshot = cache(_snapshot)
+    snapshots: dict[Node, None] = {}
+
+    def again(node: Node, user: Node, is_for_repeated_work: bool) -> Node:
+        if node not in forward:
             return node
-        if node not in copies:
-            arguments = {x: again(x, user) for x in node.all_input_nodes}
+        from_snapshot = is_for_repeated_work and needs_snapshot(node)
+        if from_snapshot and _whole(node) is node:
+            snapshots[snapshot(node)] = None
+            return snapshot(node)
+        if not needs(node)[0]:
+            return node
+        if (key := (node, from_snapshot)) not in copies:
+            passed_on = from_snapshot or not is_view(node)
+            arguments = {x: again(x, user, passed_on) for x in node.all_input_nodes}
             with graph.inserting_before(user):
-                copies[node] = copy = graph.node_copy(node, arguments.__getitem__)
+                copies[key] = copy = graph.node_copy(node, arguments.__getitem__)
             copy.meta.pop("recompute", None)
             copy.meta["partitioner_tag"] = "is_backward"
-        return copies[node]
+        return copies[key]
 
-    for node in [x for x in graph.nodes if x not in forward and x.op == "call_function"]:
+    for node in backward:
         for operand in node.all_input_nodes:
-            node.replace_input_with(operand, again(operand, node))
+            node.replace_input_with(operand, again(operand, node, False))
     graph.eliminate_dead_code()
+    return list(snapshots)
 
 
-def _forward_nodes(graph: Graph, result_count: int) -> set[Node]:
+def _snapshot(node: Node) -> Node:
+    graph, value = node.graph, tensor_of(node)
+    last = graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+    with graph.inserting_after(last), value.fake_mode:
+        copy = graph.call_function(aten.clone.default, (node,))
+        copy.meta = {"val": value.detach().clone(), "partitioner_tag": "is_forward"}
+    copy.meta["tensor_meta"] = None  # its presence tells older releases that this is a tensor
+    return copy
+
+
+def _base(node: Node) -> Node:
+    """The node that owns its memory."""
+    return _base(node.args[0]) if is_view(node) else node
+
+
+def _whole(node: Node) -> Node:
+    """The earliest node that shows the same elements."""
+    return _whole(node.args[0]) if packet_of(node) in _WHOLE_VIEWS else node
+
+
+def _forward_nodes(graph: Graph, results: set[Node]) -> set[Node]:
     nodes = list(graph.nodes)
-    results = set(torch.utils._pytree.tree_leaves(nodes[-1].args)[:result_count])
     is_forward = lambda x: x in results or x.meta.get("partitioner_tag") == "is_forward"  # noqa: E731
     last = max((k for k, node in enumerate(nodes[:-1]) if is_forward(node)), default=0)
     return set(nodes[: last + 1])
 
 
-def _overwritten_inputs(graph: Graph) -> set[Node]:
-    """By the time of the backward pass, these have lost the values that were read from them."""
-    written = [getattr(x, "mutated_input", None) for x in graph.output_node().meta["desc"]]
-    return {x for x in graph.find_nodes(op="placeholder") if x.meta["desc"] in written}
-
-
 def _shrinks(table: Node, rows: Node) -> bool:
-    """Whether keeping the table alive would cost more than saving the rows."""
+    """Whether keeping the table, or a copy of it, would cost more than saving the rows."""
     before, after = (example(tensor_of(x).shape[0]) for x in (table, rows))
-    return table.op != "placeholder" and bool(before and after and before > after)
+    return bool(before and after and before > after)

@@ -7,8 +7,8 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
+from .._private import tree_leaves
 from ._choose import choose, least_rows
 from ._ids import Lookup
 from ._in_place import overwrite_products
@@ -65,7 +65,7 @@ class _Writer:
         self._lookups: dict[Node, Node] = {}
 
     def accept(self, job: Job) -> str | None:
-        """Or says why not."""
+        """Returns the reason if the job cannot become a region."""
         translation = Translation(job)
         sizes = [x for x in tree_leaves(translation.layout) if isinstance(x, sympy.Expr)]
         parts = [{x} if x in self._sources else x.free_symbols for x in sizes if not x.is_number]

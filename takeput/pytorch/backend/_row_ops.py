@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.fx import Node
 
-from ._elementwise import ARITHMETIC, COMPARISONS, COPIES, LOGIC, MASKS, POWERS
+from ._elementwise import ARITHMETIC, COMPARISONS, COPIES, LOGIC, MASKS, POWERS, UNROUNDED_SCALARS
 from ._shapes import (
     FLOATS,
     Size,
@@ -201,16 +201,20 @@ def _elementwise(node: Node) -> RowOp:
         common = torch.result_type(*(x.meta["val"] if isinstance(x, Node) else x for x in given))
     require((common == torch.bool) if packet in LOGIC else (common in FLOATS), "of its type")
 
-    def operand(reader: Reader, place: int, value: Any) -> Any:
+    def operand(reader: Reader, place: int | str, value: Any) -> Any:
+        stays_wide = (packet, place) in UNROUNDED_SCALARS
         if isinstance(value, Node):
+            dtype = computed_in(common) if stays_wide and prod(shape_of(value)) == 1 else common
             row = broadcast(reader, value, shape)
-            return (row.to(torch.bool) if (packet, place) in MASKS else row.to(common)).widened()
-        rounds = packet in COMPARISONS
-        return reader.terms.constant(value, common, shape[1:]).widened() if rounds else value
+            return row.to(torch.bool if (packet, place) in MASKS else dtype).widened()
+        if value is None or stays_wide or (place == "alpha" and value == 1):
+            return value
+        return reader.terms.constant(value, common, shape[1:]).widened()
 
     def build(reader: Reader) -> Row:
         operands = [operand(reader, place, value) for place, value in enumerate(given)]
-        return _FORMULAS[packet](*operands, **named).to(dtype_of(node))
+        options = {name: operand(reader, name, value) for name, value in named.items()}
+        return _FORMULAS[packet](*operands, **options).to(dtype_of(node))
 
     return _on_operands(node, Kind.ELEMENTWISE, build, *node.all_input_nodes)
 
