@@ -157,7 +157,7 @@ def test_a_skipped_nan_in_a_graph(target):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("case", ["index_add"])
+@pytest.mark.parametrize("case", ["index_add", "gather_reduce, sum", "bags, skip"])
 def test_what_is_left_out_reaches_no_gradient_through_vmap(case):
     def gradients(filler):
         call, operands = CASES[case]

@@ -87,10 +87,11 @@ def _gather_reduce(
         _resolved(ops, table.shape[0], sources, mode),
         _resolved(ops, count, segments, mode),
     )
-    rows = _widened(ops, _rows(ops, table, sources, "skip"))
-    if weights is not None:
-        rows = rows * weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
     kept = torch.where(sources < 0, -1, segments)
+    rows = _widened(ops, _rows(ops, table, torch.where(kept < 0, -1, sources), "skip"))
+    if weights is not None:
+        weights = weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
+        rows = rows * torch.where(kept.reshape(-1, *[1] * (rows.ndim - 1)) < 0, 0, weights)
     return _into(ops, count, reduce == "mul", rows, kept, reduce, False).to(table.dtype)
 
 
@@ -210,9 +211,9 @@ def _bags(ops: TensorAlgebra, plan: Bags) -> torch.Tensor:
     table, offsets = plan.table.value, plan.offsets and plan.offsets.value
     options = plan.mode, plan.padding_idx, plan.include_last_offset
     rows, bags, count = _members(ops, table, plan.indices.value, offsets, *options)
-    values = _widened(ops, _rows(ops, table, rows, "skip"))
+    values = _widened(ops, _rows(ops, table, torch.where(bags < 0, -1, rows), "skip"))
     if plan.weights is not None:
-        values = values * plan.weights.value.reshape(-1, 1)
+        values = values * torch.where(bags < 0, 0, plan.weights.value.reshape(-1))[:, None]
     return _into(ops, count, 0, values, bags, plan.reduce, False).to(table.dtype)
 
 
