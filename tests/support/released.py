@@ -8,13 +8,17 @@ import numpy as np
 
 PUBLIC = [
     "takeput",
+    "takeput.nn",
+    "takeput.torch_scatter",
     "topi",
     "schedules",
     "schedules.llvm",
     "schedules.cuda",
     "relay_ops",
     "relay_ops.frontend",
+    "relay_ops.transform",
 ]
+_MADE_BY_US = ("CompiledModel", "QuantizedTable")
 INPUTS = [
     np.arange(20.0).reshape(5, 4),
     np.array([3, 0, -2]),
@@ -66,7 +70,7 @@ def _callables(path, value):
         for name, member in vars(value).items():
             if name == "__call__" or (not name.startswith("_") and _is_method(member)):
                 found |= _callables(f"{path}.{name}", member)
-        if value.__name__ == "CompiledModel" or issubclass(value, Warning):  # only we make these
+        if value.__name__ in _MADE_BY_US or issubclass(value, Warning):
             return found | {path: []}
     parameters = inspect.signature(value).parameters.values()
     return found | {path: [[x.name, x.kind.name, _default(x)] for x in parameters]}
