@@ -5,6 +5,7 @@ sums are exchanged, and nothing at all for a rank that holds none of a bag.
 """
 
 from abc import ABC, abstractmethod
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,14 @@ from topi import spec
 
 from ..arrays import index_add, index_copy, run, take, wants_gradient
 from ._batch import Batch
+
+
+class Learning(IntEnum):
+    """How much a rank's backward pass will exchange with the others."""
+
+    NOTHING = 0
+    RECORDS = 1  # gradients
+    STEPS = 2  # gradients, and then whether to take a fused step
 
 
 class Route(ABC):
@@ -62,7 +71,7 @@ class Local(Route):
 class Sharded(Route):
     """For each call, every rank either makes one or calls `refuse`."""
 
-    def __init__(self, batch: Batch, table: torch.Tensor, learns: bool, group: Any) -> None:
+    def __init__(self, batch: Batch, table: torch.Tensor, learning: Learning, group: Any) -> None:
         self._group, ranks = group, dist.get_world_size(group)
         self._shape, weights = (batch.size, batch.table_count), batch.weights
         self._order, edges = run(spec.group, (batch.shards, ranks), ("strict",))
@@ -76,7 +85,7 @@ class Sharded(Route):
             False,
             weights is not None,
             wants_gradient(weights),
-            learns or wants_gradient(weights),
+            max(learning, Learning.RECORDS) if wants_gradient(weights) else learning,
         )
         sent = [_Header(*pair, *flags) for pair in zip(members, pieces, strict=True)]
         received = _agree(sent, None, table.device, group)
@@ -128,7 +137,7 @@ class _Header(NamedTuple):
     failed: bool = False
     has_weights: bool = False
     weights_learn: bool = False
-    learns: bool = False
+    learning: int = Learning.NOTHING
 
 
 def _agree(
@@ -144,9 +153,11 @@ def _agree(
         dist.all_gather_object(reports, error and (next(kinds, RuntimeError), str(error)), group)
         rank, (kind, message) = next(pair for pair in enumerate(reports) if pair[1])
         raise error or kind(f"{message} (on rank {rank})")
-    if len(set(learns := [header.learns for header in received])) > 1:
+    levels = [header.learning for header in received]
+    if (least := min(levels)) != (most := max(levels)):
+        action = "records gradients" if least == Learning.NOTHING else "trains its tables"
         raise RuntimeError(
-            f"EmbeddingTables: rank {learns.index(True)} records gradients and rank "
-            f"{learns.index(False)} does not, so the backward pass would wait for ever"
+            f"EmbeddingTables: rank {levels.index(most)} {action} and rank "
+            f"{levels.index(least)} does not, so the backward pass would wait for ever"
         )
     return received

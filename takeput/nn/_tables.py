@@ -6,29 +6,36 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from topi import spec
 
-from ..arrays import embedding_bag, gather_reduce, run, run_unrecorded, take, wants_gradient
-from ..pytorch import sparse_rows
+from ..arrays import wants_gradient
 from ..runtime import use_openmp_threads
 from ._batch import Batch, located
-from ._routes import Local, Route, Sharded
+from ._lookup import Lookup
+from ._packed import Packed, local, with_own_storage
+from ._routes import Learning, Local, Route, Sharded
 from ._shards import Shards
+from ._step import check_lookup, refuse_ties
 
-_OPTIMIZERS = (None, "sgd", "rowwise_adagrad")
+_ADAGRAD = "rowwise_adagrad"
+_OPTIMIZERS = (None, "sgd", _ADAGRAD)
 _WEIGHT, _ACCUMULATOR = "weight", "accumulator"
 
 
 class EmbeddingTables(torch.nn.Module):
     """Bags in tables of `rows[t]` by `dim` numbers, which start as standard normal ones.
 
-    With an `optimizer`, the backward pass updates the rows that were read, and leaves no gradient.
-    Without one it leaves gradients, which are sparse unless the tables are sharded. With a
-    `process_group`, each rank holds a part of every table and passes its own batch, and all ranks
-    must make each call and each backward pass.
+    With an `optimizer`, each backward pass ends with one step on the rows that were read in
+    training mode, and leaves no gradient; a scaled loss needs its `grad_scaler`. Without one it
+    leaves gradients, which are sparse unless the tables are sharded. With a `process_group`, each
+    rank holds a part of every table and passes its own batch, and all ranks must make each call
+    and each backward pass.
     """
+
+    grad_scaler: torch.amp.GradScaler | None = None
+    _has_stepped = False
+    _scale_at_overflow: float | None = None
 
     def __init__(
         self,
@@ -42,24 +49,20 @@ class EmbeddingTables(torch.nn.Module):
         *,
         device: Any = None,
         dtype: torch.dtype | None = None,
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         super().__init__()
         self.rows, self.dim = tuple(map(operator.index, rows)), operator.index(dim)
         self.mode, self.optimizer, self.lr, self.eps = mode, optimizer, lr, eps
+        self.grad_scaler = grad_scaler
         self._shards = shards = Shards(self.rows, process_group)
         shards.join((self.rows, self.dim, mode, optimizer, lr, eps, dtype))
         self._check_settings()
-        self._arrays = {_WEIGHT: torch.empty(shards.total, dim, device=device, dtype=dtype)}
-        if optimizer == "rowwise_adagrad":
-            self._arrays[_ACCUMULATOR] = self._table.new_empty(shards.total)
+        self._arrays: dict[str, Packed] = {}
+        self._register(_WEIGHT, torch.empty(shards.total, dim, device=device, dtype=dtype))
         self._check_type()
-        for kind, array in self._arrays.items():
-            for number, view in enumerate(shards.views(array)):
-                whole, name = shards.whole(number, view), f"{kind}_{number}"
-                if kind == _WEIGHT:
-                    self.register_parameter(name, torch.nn.Parameter(whole))
-                else:
-                    self.register_buffer(name, whole)
+        if optimizer == _ADAGRAD:
+            self._register(_ACCUMULATOR, self._table.new_empty(shards.total))
         self._layout = shards.layout(self._table.device)
         if not self._table.is_meta:
             self.reset_parameters()
@@ -78,7 +81,7 @@ class EmbeddingTables(torch.nn.Module):
         self._pack()
         self._shards.fill_normal(self._table)
         if _ACCUMULATOR in self._arrays:
-            self._arrays[_ACCUMULATOR].zero_()
+            self._arrays[_ACCUMULATOR].array.zero_()
 
     @torch.compiler.disable
     def forward(
@@ -90,7 +93,7 @@ class EmbeddingTables(torch.nn.Module):
         batch, route = self._routed(indices, offsets, weights, tables)
         if route.weights_learn and (weights is None or not weights.requires_grad):
             weights = self._table.new_empty(len(batch.rows)).requires_grad_()  # to serve the others
-        sums = _Lookup.apply(self, route, weights, *tables)
+        sums = Lookup.apply(self, route, weights, *tables)
         if self.mode == "sum":
             return sums
         sizes = batch.offsets.diff().view(len(tables), batch.size).t().clamp(min=1)
@@ -101,7 +104,21 @@ class EmbeddingTables(torch.nn.Module):
 
     @property
     def _table(self) -> torch.Tensor:
-        return self._arrays[_WEIGHT]
+        return self._arrays[_WEIGHT].array
+
+    @property
+    def _accumulator(self) -> torch.Tensor | None:
+        return self._arrays[_ACCUMULATOR].array if self.optimizer == _ADAGRAD else None
+
+    def _register(self, kind: str, array: torch.Tensor) -> None:
+        for number, view in enumerate(self._shards.views(array)):
+            whole, name = self._shards.whole(number, view.data), f"{kind}_{number}"
+            if kind == _WEIGHT:
+                self.register_parameter(name, torch.nn.Parameter(whole))
+            else:
+                self.register_buffer(name, whole)
+        self._arrays[kind] = Packed(self._shards)
+        self._arrays[kind].adopt(array, list(map(local, self._tensors(kind))), is_shared=False)
 
     def _tensors(self, kind: str) -> list[torch.Tensor]:
         return [getattr(self, f"{kind}_{number}") for number in range(len(self.rows))]
@@ -120,6 +137,9 @@ class EmbeddingTables(torch.nn.Module):
         for name in "lr", "eps":
             if not 0 <= (given := getattr(self, name)) < math.inf:
                 raise ValueError(f"EmbeddingTables: {name} must be 0 or more, not {given}")
+        if not isinstance(self.grad_scaler, torch.amp.GradScaler | None):
+            given = type(self.grad_scaler).__name__
+            raise TypeError(f"EmbeddingTables: grad_scaler must be a GradScaler, not {given}")
 
     def _check_type(self) -> None:
         if (dtype := self._table.dtype) not in (torch.float32, torch.float64):
@@ -128,11 +148,12 @@ class EmbeddingTables(torch.nn.Module):
     def _routed(
         self, indices: Any, offsets: Any, weights: Any, tables: list[torch.Tensor]
     ) -> tuple[Batch, Route]:
-        group = self._shards.group
+        group, learns = self._shards.group, any(map(wants_gradient, tables))
+        steps = learns and self.training and self.optimizer is not None
         try:
-            self._pack()
-            self._check_settings()
-            self._check_type()
+            if steps:
+                check_lookup(self, tables)
+            self._prepare()
             if weights is not None and self.mode != "sum":
                 raise ValueError(f"EmbeddingTables: weights go with mode='sum', not {self.mode!r}")
             batch = located(indices, offsets, weights, self._layout, self._table)
@@ -142,91 +163,53 @@ class EmbeddingTables(torch.nn.Module):
             raise
         if group is None:
             return batch, Local(batch)
-        learns = any(map(wants_gradient, tables))
-        return batch, Sharded(batch, self._table, learns, group)
+        learning = Learning.STEPS if steps else Learning.RECORDS if learns else Learning.NOTHING
+        return batch, Sharded(batch, self._table, learning, group)
+
+    def _prepare(self) -> None:
+        """Checks the settings, which may have been changed, and packs the tables."""
+        self._pack()
+        self._check_settings()
+        self._check_type()
+        if self.optimizer == _ADAGRAD and _ACCUMULATOR not in self._arrays:
+            raise ValueError(f"EmbeddingTables: {_ADAGRAD} can only be chosen at construction")
 
     def _pack(self) -> None:
-        """Make the tables views of one array again, after `to`, a copy or an assignment."""
-        for kind, array in self._arrays.items():
-            tensors = self._tensors(kind)
-            parts = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
-            if all(map(_is_same_memory, parts, self._shards.views(array))):
+        """Puts the tables in one array again, after `to`, a copy or an assignment."""
+        for kind, packed in self._arrays.items():
+            if packed.holds(tensors := self._tensors(kind)):
                 continue
-            with torch.inference_mode(False), torch.no_grad():
-                packed = parts[0].new_empty(array.shape)
-                for part, view in zip(parts, self._shards.views(packed), strict=True):
-                    if part.shape != view.shape:
-                        shapes = f"{tuple(part.shape)}, not {tuple(view.shape)}"
-                        raise ValueError(f"EmbeddingTables: a {kind} has shape {shapes}")
-                    part.data = view.copy_(part)
-                self._arrays[kind], self._layout = packed, self._shards.layout(packed.device)
+            if self.optimizer is not None:
+                refuse_ties(
+                    [x.data_ptr() for x in map(local, tensors) if x.nbytes and not x.is_meta]
+                )
+            packed.pack(tensors, (self.dim,) if kind == _WEIGHT else ())
+            self._layout = self._shards.layout(packed.array.device)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
         self._pack()  # at once, to let go of the old array
         return self
 
-    def _step(self, members: "_Members", gradients: torch.Tensor) -> None:
-        rows, sources, weights = members
-        numbers = float(self.lr), float(self.eps)
-        operands = rows, gradients, sources, *numbers, weights, self._arrays.get(_ACCUMULATOR)
-        run_unrecorded(spec.update_rows, (self._table, *operands), (self.dim,), self._table)
+    def __getstate__(self) -> dict[str, Any]:
+        self._pack()
+        # The arrays come first: for another process, they move the tables to shared memory.
+        return {"_arrays": self._arrays} | super().__getstate__() | {"_has_stepped": False}
 
-    def _gradients(self, members: "_Members", gradients: torch.Tensor) -> list[torch.Tensor]:
-        rows, sources, weights = members
-        shards, found = self._shards, []
-        if shards.group is not None:  # a DTensor cannot be sparse
-            dense = gather_reduce(gradients, sources, rows, shards.total, weights=weights)
-            return [shards.whole(*pair) for pair in enumerate(shards.views(dense))]
-        order, edges = run(spec.group, (self._table_of(rows), len(self.rows)), ("strict",))
-        for number, own in enumerate(order.split(edges.diff().tolist())):
-            values = take(gradients, take(sources, own), 0)
-            values = values if weights is None else values.mul_(take(weights, own)[:, None])
-            shape = self.rows[number], self.dim
-            found.append(sparse_rows(take(rows, own) - shards.starts[number], values, shape))
-        return found
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._arrays = {  # an older pickle holds a plain copy of each array
+            kind: x if isinstance(x, Packed) else Packed(self._shards)
+            for kind, x in self._arrays.items()
+        }
+        self._pack()
 
-    def _table_of(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.searchsorted(self._layout[:, 2].contiguous(), rows, right=True) - 1
-
-
-_Members = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]  # rows, sources and weights
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, module: EmbeddingTables, route: Route, weights: Any, *tables: torch.Tensor
-    ) -> torch.Tensor:
-        ctx.module, ctx.route, table = module, route, module._table
-        # Saved, so that autograd refuses a gradient of the weights from rows that have changed,
-        # and a second step from one lookup.
-        ctx.save_for_backward(table if route.weights_learn else None, route.rows)
-        bags = route.rows, route.offsets, "sum", route.weights, "strict"
-        return route.collect(
-            embedding_bag(table, *bags, include_last_offset=True, deterministic=True)
-        )
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        module, route, (table, rows) = ctx.module, ctx.route, ctx.saved_tensors
-        gradients = route.spread(incoming.contiguous().view(-1, module.dim))
-        members, learning = (rows, route.sources, route.weights), ctx.needs_input_grad[3:]
-        of_weights = None
-        if route.weights_learn:
-            operands = spec.gather_dot.split(table, rows, gradients, route.sources)
-            of_weights = route.to_caller(run(spec.gather_dot, *operands))
-        if not all(learning):
-            kept = take(rows.new_tensor(learning), module._table_of(rows)).nonzero().view(-1)
-            members = tuple(None if x is None else take(x, kept) for x in members)  # type: ignore[assignment]
-        if module.optimizer is None:
-            return None, None, of_weights, *module._gradients(members, gradients)
-        module._pack()
-        module._step(members, gradients)
-        return None, None, of_weights, *(None for _ in learning)
-
-
-def _is_same_memory(part: torch.Tensor, view: torch.Tensor) -> bool:
-    same_kind = (part.dtype, part.device, part.shape) == (view.dtype, view.device, view.shape)
-    return same_kind and part.data_ptr() == view.data_ptr() and part.is_contiguous()
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Tables in shared memory are views of one storage, which safetensors would refuse."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if keep_vars or self._shards.group is not None:
+            return
+        for kind, packed in self._arrays.items():
+            if packed.is_shared and packed.holds(self._tensors(kind)):
+                for name in (f"{prefix}{kind}_{number}" for number in range(len(self.rows))):
+                    destination[name] = with_own_storage(destination[name])

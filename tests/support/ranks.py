@@ -82,6 +82,31 @@ def errors_reach_every_rank(group):
     assert not whole(tables)["weight_0"].equal(before["weight_0"])
 
 
+def ranks_skip_or_refuse_a_step_together(group):
+    tables, is_last = make(group), dist.get_rank(group) == dist.get_world_size(group) - 1
+    before, good = copy.deepcopy(whole(tables)), ([0, 1, 299], [0, 1, 2, 3])
+    gradient = torch.ones(1, len(ROWS) * DIM)
+    gradient[0, 0] = torch.inf if is_last else 1  # of a row that only rank 0 holds
+    with pytest.warns(RuntimeWarning, match="not finite"):
+        tables(*good).backward(gradient)
+    if is_last:
+        tables.weight_0.grad = torch.zeros_like(tables.weight_0)
+    with pytest.raises(RuntimeError, match=r"has a \.grad" if is_last else "another rank"):
+        tables(*good).sum().backward()
+    tables.zero_grad()
+    if dist.get_world_size(group) > 1:
+        with pytest.raises(RuntimeError, match="trains its tables and rank 0 does not"):
+            tables.train(is_last)(*good)
+    assert_close(whole(tables), before, rtol=0, atol=0)
+
+    plain, weights = make(group), torch.ones(3, requires_grad=True)
+    tables.train().grad_scaler = torch.amp.GradScaler("cpu", 2.0 ** (3 + dist.get_rank()))
+    for module, scale in (tables, tables.grad_scaler.scale), (plain, lambda loss: loss):
+        scale(module(*good, weights).sum() - 0.5 * module(*good).sum()).backward()
+    assert_close(whole(tables), whole(plain), rtol=0, atol=0)
+    assert not whole(tables)["weight_0"].equal(before["weight_0"])
+
+
 def checkpoints_load_at_any_size(groups, path):
     batch = flattened(bags_for(0, 9))
     single = make(None)
@@ -124,6 +149,7 @@ def main(rank, folder):
         for case in (ADAGRAD, "mean", False), ("sgd", "sum", True), (None, "sum", False):
             steps_equal_those_of_one_process(group, *case)
         errors_reach_every_rank(group)
+        ranks_skip_or_refuse_a_step_together(group)
     checkpoints_load_at_any_size(groups, folder / "checkpoint")
     traffic_and_memory_do_not_grow_with_the_table(groups[3])
     dist.destroy_process_group()

@@ -1,0 +1,47 @@
+"""A fused optimiser's dealings with `torch.amp.GradScaler`, which takes only whole optimisers."""
+
+import gc
+from typing import Any
+
+import torch
+
+from ._autograd import leaves_of_pass, roots_of_pass
+
+MISSING_SCALER = (
+    "a fused optimiser must know the loss's scale: pass your GradScaler as grad_scaler=, "
+    "or GradScaler(enabled=False) if the loss is not scaled"
+)
+
+
+def is_float16_autocast(device: torch.device) -> bool:
+    kind = device.type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+
+
+def pass_looks_scaled() -> bool:
+    """Whether the loss is a product, as `scale` makes, while some scaler is in use. It is slow."""
+    if not any(root.name() == "MulBackward0" for root in roots_of_pass()):
+        return False
+    scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
+    return any(has_scaled(scaler) for scaler in scalers)
+
+
+def has_scaled(scaler: Any) -> bool:
+    return getattr(scaler, "_scale", None) is not None
+
+
+def other_gradients_overflowed() -> bool:
+    """Whether a parameter of this pass has a gradient for which the scaler will skip its step."""
+    leaves = leaves_of_pass()
+    gradients = (x.grad for x in leaves if isinstance(x, torch.nn.Parameter) and x.grad is not None)
+    # The largest magnitude, since a sum of finite numbers may overflow.
+    stored = (x._values() if x.is_sparse else x for x in gradients)
+    largest = [torch.linalg.vector_norm(x, torch.inf) for x in stored if x.numel()]
+    return not all(x.isfinite() for x in largest)
+
+
+def report(scaler: Any, owner: object, overflowed: bool, device: torch.device) -> None:
+    """Records a check as `scaler.step` does, so that `scaler.update` lowers the scale for it."""
+    found = scaler._per_optimizer_states[id(owner)]["found_inf_per_device"]
+    if overflowed or not found:
+        found[device] = torch.full((), float(overflowed), dtype=torch.float32, device=device)

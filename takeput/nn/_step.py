@@ -1,0 +1,149 @@
+"""The fused optimisers: one step for all the lookups of a backward pass, once it has ended.
+
+Each module must take the step that `optimizer=None` and the same optimiser would give. Everything
+that would make it differ is refused before any table changes.
+"""
+
+import warnings
+from collections import defaultdict
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from topi import spec
+
+from ..arrays import run_unrecorded
+from . import _scaling
+from ._autograd import at_end_of_pass
+from ._gradient import Gradient
+
+if TYPE_CHECKING:
+    from ._tables import EmbeddingTables
+
+_UNFUSE = "or use optimizer=None with one of PyTorch's optimisers"
+
+
+def check_lookup(module: "EmbeddingTables", tables: list[torch.Tensor]) -> None:
+    """Raises if a step from the lookup that is being recorded could not be the right one."""
+    wrapper = DistributedDataParallel._get_active_ddp_module()
+    is_replica = wrapper and not set(map(id, tables)).isdisjoint(
+        map(id, wrapper._module_parameters)
+    )
+    if is_replica or getattr(module, "_is_fsdp_managed_module", False):
+        raise RuntimeError(
+            "EmbeddingTables: a fused optimiser would train each rank's copy apart: keep the "
+            "tables outside DistributedDataParallel and FSDP and give them a process_group, "
+            f"{_UNFUSE}"
+        )
+    for number, table in enumerate(tables):
+        if not table.is_leaf or table._backward_hooks:
+            raise RuntimeError(
+                f"EmbeddingTables: table {number} is computed from other tensors or has a gradient "
+                f"hook, which a fused optimiser would bypass: use a plain parameter, {_UNFUSE}"
+            )
+    if module.grad_scaler is None and _scaling.is_float16_autocast(tables[0].device):
+        raise RuntimeError(f"EmbeddingTables: under float16 autocast, {_scaling.MISSING_SCALER}")
+
+
+def refuse_ties(identities: list[int]) -> None:
+    if len(set(identities)) < len(identities):
+        raise ValueError(
+            "EmbeddingTables: a fused optimiser cannot train tables that are tied: "
+            f"keep one table and look it up twice, {_UNFUSE}"
+        )
+
+
+def add_to_step(module: "EmbeddingTables", gradient: Gradient, asked: list[bool]) -> None:
+    """`asked` marks the tables whose gradient the pass wants."""
+    if any(asked) or module._shards.group is not None:  # the other ranks wait for this one
+        at_end_of_pass(_take_steps, [(module, gradient.only(asked, module._shards))])
+
+
+@torch.no_grad()
+def _take_steps(lookups: list[tuple["EmbeddingTables", Gradient]]) -> None:
+    parts = defaultdict(list)
+    for module, gradient in lookups:
+        parts[module].append(gradient)
+    steps = [_Step(module, Gradient.sum(own)) for module, own in parts.items()]
+    if len(steps) > 1:
+        refuse_ties([id(table) for step in steps for table in step.tables])
+    scaler_skips = any(step.scaler and step.overflowed for step in steps)
+    for step in steps:
+        step.finish(scaler_skips)
+
+
+class _Step:
+    """One module's step. Making it runs every check, on all ranks together, and changes no row."""
+
+    def __init__(self, module: "EmbeddingTables", gradient: Gradient) -> None:
+        self._module, self._gradient, self.tables = module, gradient, module.weights
+        given, error = module.grad_scaler, None
+        self.scaler = given if given is not None and given.is_enabled() else None
+        try:
+            self._check()
+        except (RuntimeError, TypeError, ValueError) as refusal:
+            error = refusal
+        flags = error is not None, not gradient.is_finite(), self._others_overflowed()
+        is_refused, self._is_not_finite, others_overflowed = self._on_any_rank(flags)
+        if is_refused:
+            raise error or RuntimeError("EmbeddingTables: another rank refused this step")
+        self.overflowed = self._is_not_finite or others_overflowed
+
+    def finish(self, scaler_skips: bool) -> None:
+        module, device = self._module, self._gradient.values.device
+        if self.scaler:
+            _scaling.report(self.scaler, module, self._is_not_finite, device)
+            if not scaler_skips:
+                self._update_rows()
+        elif self.overflowed:
+            problem = "EmbeddingTables: the gradient is not finite, so this step was skipped"
+            warnings.warn(problem, RuntimeWarning, stacklevel=1)
+        else:
+            self._update_rows()
+
+    def _check(self) -> None:
+        module = self._module
+        module._prepare()
+        for number, table in enumerate(self.tables):
+            if table.grad is not None and table.requires_grad:
+                raise RuntimeError(
+                    f"EmbeddingTables: table {number} has a .grad that is not from its lookups, "
+                    "as a tied head or a penalty leaves, and a fused optimiser would miss it: "
+                    f"read table.detach() there and clear the .grad, {_UNFUSE}"
+                )
+        if self.scaler and not _scaling.has_scaled(self.scaler):
+            raise RuntimeError(
+                "EmbeddingTables: its grad_scaler has not scaled any loss. A copied or unpickled "
+                "module has a copy of the scaler: set tables.grad_scaler to the one in use"
+            )
+        if module.grad_scaler is None and not module._has_stepped and _scaling.pass_looks_scaled():
+            raise RuntimeError(
+                f"EmbeddingTables: a GradScaler is in use, and {_scaling.MISSING_SCALER}"
+            )
+
+    def _others_overflowed(self) -> bool:
+        """An overflow that did not lower the scale is of a parameter that the scaler ignores."""
+        if not self.scaler:
+            return False
+        module, last = self._module, self._module._scale_at_overflow
+        scale = self.scaler.get_scale() if _scaling.other_gradients_overflowed() else None
+        module._scale_at_overflow = scale
+        return scale not in (None, last)
+
+    def _on_any_rank(self, flags: tuple[bool, ...]) -> tuple[bool, ...]:
+        if (group := self._module._shards.group) is None:
+            return flags
+        counts = torch.tensor(flags, dtype=torch.int32, device=self._gradient.values.device)
+        dist.all_reduce(counts, group=group)
+        return tuple(count > 0 for count in counts.tolist())
+
+    def _update_rows(self) -> None:
+        module, (rows, sources, weights, values) = self._module, self._gradient
+        table, numbers = module._table, (float(module.lr), float(module.eps))
+        operands = table, rows, values, sources, *numbers, weights, module._accumulator
+        run_unrecorded(spec.update_rows, operands, (module.dim,), table)
+        # So that autograd refuses a gradient from rows that have changed since it saved them.
+        torch.autograd.graph.increment_version([x for x in self.tables if x.requires_grad])
+        module._has_stepped = True
