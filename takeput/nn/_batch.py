@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        return (len(self.offsets) - 1) // self.table_count
+        return (self.offsets.numel() - 1) // self.table_count
 
 
 def located(
@@ -36,15 +36,14 @@ def located(
     indices, offsets = (
         _vector(name, x, table) for name, x in (("indices", indices), ("offsets", offsets))
     )
-    _check_offsets(offsets, len(layout), len(indices))
+    count = layout.shape[0]
+    _check_offsets(offsets, count, indices.numel())
     if weights is not None:
         _check_weights(weights, indices.shape, table)
-    batch = Batch(
-        *run(spec.table_rows, (indices, offsets, layout), ()), offsets, weights, len(layout)
-    )  # type: ignore[call-arg]
-    if len(indices) and batch.rows.min() < 0:
+    batch = Batch(*run(spec.table_rows, (indices, offsets, layout), ()), offsets, weights, count)  # type: ignore[call-arg]
+    if indices.numel() and int(batch.rows.min()) < 0:
         member = batch.rows.argmin()
-        sample, number = divmod(int(batch.bags[member]), len(layout))
+        sample, number = divmod(int(batch.bags[member]), count)
         raise IndexError(
             f"EmbeddingTables: index {indices[member].item()} of sample {sample} is out of range "
             f"for table {number} of length {int(layout[number, 0])}"
@@ -53,6 +52,9 @@ def located(
 
 
 def _vector(name: str, given: Any, table: torch.Tensor) -> torch.Tensor:
+    is_vector = type(given) is torch.Tensor and given.ndim == 1
+    if is_vector and (given.dtype, given.device) == (torch.int64, table.device):
+        return given.contiguous()
     holder = holder_of(table)
     vector = as_indices("EmbeddingTables", given, holder, table)
     if not spec.is_integer(holder.dtype_name(vector)):
@@ -63,14 +65,16 @@ def _vector(name: str, given: Any, table: torch.Tensor) -> torch.Tensor:
 
 
 def _check_offsets(offsets: torch.Tensor, tables: int, members: int) -> None:
-    if not len(offsets) or (len(offsets) - 1) % tables:
+    bags = offsets.numel() - 1
+    if bags < 0 or bags % tables:
         raise ValueError(
             f"EmbeddingTables: {tables} tables need {tables} * B + 1 offsets, not {len(offsets)}"
         )
-    if (ends := offsets[[0, -1]].tolist()) != [0, members]:
+    ends = offsets[:: max(bags, 1)].tolist()
+    if (ends[0], ends[-1]) != (0, members):
         raise ValueError(
             f"EmbeddingTables: offsets must run from 0 to the number of indices, {members}, "
-            f"not from {ends[0]} to {ends[1]}"
+            f"not from {ends[0]} to {ends[-1]}"
         )
     if (falls := offsets[1:] < offsets[:-1]).any():
         raise ValueError(f"EmbeddingTables: offsets decrease after entry {int(falls.nonzero()[0])}")

@@ -47,7 +47,7 @@ class Gradient(NamedTuple):
 
     def is_finite(self) -> bool:
         """Whether every row's sum is. A value that no term reads, as an empty bag's, may be NaN."""
-        bound = len(self.rows) * float(torch.linalg.vector_norm(self.values))
+        bound = self.rows.numel() * float(torch.linalg.vector_norm(self.values))
         if self.weights is not None:
             bound *= float(torch.linalg.vector_norm(self.weights))
         if bound < torch.finfo(self.values.dtype).max or not len(self.rows):

@@ -45,7 +45,7 @@ def _gradients(
     returns_gradients = module.optimizer is None or Request.RETURN in requests
     scale = 1 if returns_gradients or module.grad_scaler is None else module.grad_scaler.get_scale()
     unscaled = incoming if scale == 1 else incoming / scale  # here, as ranks' scales may differ
-    values = route.spread(unscaled.contiguous().view(-1, module.dim))
+    values = route.spread(unscaled.detach().contiguous().view(-1, module.dim))
     gradient, of_weights = Gradient(rows, route.sources, route.weights, values), None
     if route.weights_learn:
         operands = spec.gather_dot.split(module._table, rows, values, route.sources)

@@ -56,6 +56,8 @@ class Local(Route):
 
     def collect(self, sums: torch.Tensor) -> torch.Tensor:
         (tables, size), width = self._shape, sums.shape[1]
+        if tables == 1:
+            return sums
         result = sums.new_empty(size, tables * width)
         order = torch.arange(tables * size, device=sums.device).view(tables, size).t().reshape(-1)
         take(sums, order, 0, out=result.view(-1, width))

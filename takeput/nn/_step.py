@@ -61,7 +61,6 @@ def add_to_step(module: "EmbeddingTables", gradient: Gradient, asked: list[bool]
         at_end_of_pass(_take_steps, [(module, gradient.only(asked, module._shards))])
 
 
-@torch.no_grad()
 def _take_steps(lookups: list[tuple["EmbeddingTables", Gradient]]) -> None:
     parts = defaultdict(list)
     for module, gradient in lookups:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -121,7 +122,8 @@ class EmbeddingTables(torch.nn.Module):
         self._arrays[kind].adopt(array, list(map(local, self._tensors(kind))), is_shared=False)
 
     def _tensors(self, kind: str) -> list[torch.Tensor]:
-        return [getattr(self, f"{kind}_{number}") for number in range(len(self.rows))]
+        held = self._parameters if kind == _WEIGHT else self._buffers  # far faster than getattr
+        return [held[x] if x in held else getattr(self, x) for x in _names(kind, len(self.rows))]
 
     def _check_settings(self) -> None:
         if not self.rows or min(self.rows) < 0:
@@ -211,5 +213,10 @@ class EmbeddingTables(torch.nn.Module):
             return
         for kind, packed in self._arrays.items():
             if packed.is_shared and packed.holds(self._tensors(kind)):
-                for name in (f"{prefix}{kind}_{number}" for number in range(len(self.rows))):
+                for name in (prefix + x for x in _names(kind, len(self.rows))):
                     destination[name] = with_own_storage(destination[name])
+
+
+@cache
+def _names(kind: str, count: int) -> list[str]:
+    return [f"{kind}_{number}" for number in range(count)]
