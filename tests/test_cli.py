@@ -35,7 +35,7 @@ def test_compile_then_run(folder, capsys):
     )
     for model in ("model.so", "model.onnx"):
         assert main(["run", model, "inputs.npz", "-o", "out.npz"]) == 0
-        np.testing.assert_array_equal(np.load("out.npz")["output_0"], TABLE[[2, -1]])
+        np.testing.assert_array_equal(np.load("out.npz")["y"], TABLE[[2, -1]])
         (folder / "out.npz").unlink()
 
 
@@ -45,14 +45,22 @@ def test_verify_show_and_named_outputs(folder, capsys):
     assert main(["show", "model.so"]) == 0
     shown = capsys.readouterr().out
     assert all(x in shown for x in ("ids: int64[n]", "y: float32[n, 4]", "1 x take"))
-    assert main(["run", "model.so", "inputs.npz", "-o", "out.npz", "--named"]) == 0
+    assert main(["run", "model.so", "inputs.npz", "-o", "out.npz"]) == 0
     assert list(np.load("out.npz")) == ["y"]
-    for flag in ("--target=llvm", "--no-check-indices", "--strict-indices", "--deterministic"):
+    for flag in ("--target=llvm", "--no-check-indices", "--deterministic"):
         assert main(["run", "model.so", "inputs.npz", "-o", "out.npz", flag]) == 1
         assert f"{flag.split('=')[0]} cannot apply" in capsys.readouterr().err
     np.savez("far.npz", ids=[1000])
     assert main(["compile", "model.onnx", "-o", "other.so", "--verify", "far.npz", "-v"]) == 1
     assert "Traceback" in capsys.readouterr().err and not (folder / "other.so").exists()
+
+
+def test_outputs_of_one_name_are_all_written(folder):
+    text = "model (int64[2] ids) => (y, y, y_) { y = Identity(ids) y_ = Neg(ids) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {text}'), "a.onnx")
+    assert main(["run", "a.onnx", "inputs.npz", "-o", "out.npz"]) == 0
+    written = {name: x.tolist() for name, x in np.load("out.npz").items()}
+    assert written == {"y": [2, -1], "y__": [2, -1], "y_": [-2, 1]}
 
 
 def test_a_long_step_is_shown_and_the_logs_of_libraries_are_not(capfd, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import stat
 import struct
 import threading
@@ -16,10 +17,10 @@ import relay_ops
 import takeput
 from relay_ops.pipeline import STATE
 from schedules.machine import ARCHITECTURE, cpu_features
-from takeput.models import _verify
+from takeput.models import _library, _verify, draft_of
 
 from .support.levels import assert_same, module_of, n
-from .support.processes import run_python
+from .support.processes import python, run_python
 
 A, op = np.array, relax.op
 MASKED = """<ir_version: 10, opset_import: ["": 20]>
@@ -65,8 +66,8 @@ def test_verify_of_a_graph_and_of_inputs_that_its_source_refuses():
     assert_same(takeput.compile(module, verify=A([1]))([0]), A([5.0]))
     with pytest.raises(ValueError, match=r"cannot run these inputs.*index 2"):
         takeput.compile(module, verify=A([2]))
-    with pytest.raises(ValueError, match='True, False or "strict"'):
-        takeput.compile(module, check_indices="no")
+    with pytest.raises(ValueError, match="must be True or False"):
+        takeput.compile(module, check_indices="strict")
 
 
 def test_memory_is_flat_and_the_file_may_be_overwritten(saved, tmp_path):
@@ -121,6 +122,40 @@ def test_saving_follows_a_link_and_keeps_the_mode(saved, tmp_path):
     assert private.read_bytes() == saved.read_bytes()
 
 
+def test_a_damaged_file_is_refused_before_any_of_its_code_runs(saved, tmp_path, monkeypatch):
+    contents, path, loaded = saved.read_bytes(), tmp_path / "model.so", []
+    monkeypatch.setattr(_library, "load_library", loaded.append)
+    zeroed = (
+        (contents[:at] + bytes(4096) + contents[at + 4096 :])[: len(contents)]
+        for at in range(0, len(contents), 1024)
+    )
+    renamed = contents.replace(b'"name": "kept"', b'"name": "kepu"')
+    damaged = [x for x in (*zeroed, renamed) if x != contents]
+    assert len(damaged) > 21 and damaged[-1] == renamed
+    for each in damaged:
+        path.write_bytes(each)
+        with pytest.raises(ValueError, match=r"damaged|truncated"):
+            takeput.load(path)
+    assert not loaded
+    assert takeput.load(path, verify_checksum=False).output_names == ("kepu", "total")
+
+
+def test_the_next_save_removes_the_draft_of_one_that_was_killed(saved, tmp_path):
+    script = f"""
+import os, signal, takeput
+model = takeput.load({str(saved)!r})
+os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+model.save({str(tmp_path / "killed.so")!r})
+"""
+    assert python("-c", script).returncode == -signal.SIGKILL and any(tmp_path.iterdir())
+    (tmp_path / ".takeput-settings").mkdir()
+    with draft_of(tmp_path / "slow", ".txt") as draft:
+        draft.write_text("a save that is still going on")
+        takeput.load(saved).save(tmp_path / "model.so")
+    assert sorted(x.name for x in tmp_path.iterdir()) == [".takeput-settings", "model.so", "slow"]
+    assert (tmp_path / "slow").read_text() == "a save that is still going on"
+
+
 def test_saving_into_a_pipe(saved, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     received = []
@@ -142,6 +177,7 @@ def test_saving_into_a_pipe(saved, tmp_path):
         {"outputs": []},
         {"format_version": "2"},
         {"colour": 1},
+        {"crc32": None},
     ],
     ids=str,
 )
@@ -150,7 +186,7 @@ def test_a_damaged_manifest_is_named(model, saved, tmp_path, damage):
     text = (
         damage
         if isinstance(damage, bytes)
-        else json.dumps(model.manifest.as_json() | damage).encode()
+        else json.dumps(model.manifest.as_json() | {"crc32": 0} | damage).encode()
     )
     footer = struct.pack("<QQ8s", length, len(text), b"takeput")
     (tmp_path / "model.so").write_bytes(contents[:length] + text + footer)

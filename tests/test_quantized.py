@@ -1,3 +1,4 @@
+import os
 import pickle
 import tracemalloc
 from pathlib import Path
@@ -153,8 +154,7 @@ def test_the_saved_format_keeps_loading_and_is_safetensors(tmp_path):
     assert (table.shape, table.bits, table.block) == ((2, 5), 4, 3)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(table)).dequantize(), expected)
     takeput.quantize_table(expected, 4, 3).save(path)
-    assert path.read_bytes() == SAVED.read_bytes()
-    assert safetensors.numpy.load_file(path)["rows"].shape == (2, 20)
+    np.testing.assert_array_equal(*(safetensors.numpy.load_file(x)["rows"] for x in (path, SAVED)))
     takeput.quantize_table(expected[:0], 4, 3).save(path)
     assert takeput.load_table(path).dequantize().shape == (0, 5)
 
@@ -174,6 +174,41 @@ def test_a_damaged_file_is_refused(damage, message, tmp_path):
     (path := tmp_path / "table").write_bytes(damage(SAVED.read_bytes()))
     with pytest.raises(ValueError, match=f"cannot load .*table: .*{message}"):
         takeput.load_table(path)
+
+
+@pytest.fixture
+def table_file(tmp_path, rng):
+    takeput.quantize_table(rng.random((100_000, 5)), 4, 3, path=tmp_path / "table")
+    return tmp_path / "table"
+
+
+def test_a_table_is_held_to_its_checksum(table_file):
+    contents = table_file.read_bytes()
+    zeroed = (contents[:at] + bytes(4096) + contents[at:][4096:] for at in (4096, 1 << 20, -4096))
+    for damaged in contents.replace(b'"width": "5"', b'"width": "6"'), *zeroed:
+        table_file.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"cannot load .*table: it is damaged"):
+            takeput.load_table(table_file)
+    assert not takeput.take(takeput.load_table(table_file, verify_checksum=False), [-1], 0).any()
+
+
+@pytest.mark.parametrize("length", [0, None])
+def test_a_table_whose_file_was_overwritten_in_place_is_refused(length, table_file):
+    table = takeput.load_table(table_file)
+    row = takeput.take(table, [-1], 0)
+    os.utime(table_file, (1, 1))
+    np.testing.assert_array_equal(takeput.take(table, [-1], 0), row)
+    table_file.write_bytes((table_file.read_bytes()[:-8] + bytes(8))[:length])
+    for use in table.dequantize, lambda: pickle.dumps(table), lambda: table.save(table_file):
+        with pytest.raises(RuntimeError, match="has changed since it was loaded"):
+            use()
+
+
+def test_a_table_outlives_a_save_over_its_file(table_file):
+    table = takeput.load_table(table_file)
+    row = takeput.take(table, [-1], 0)
+    takeput.quantize_table(np.ones((1, 5)), path=table_file)
+    np.testing.assert_array_equal(takeput.take(table, [-1], 0), row)
 
 
 @pytest.mark.sample

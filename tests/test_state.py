@@ -106,9 +106,7 @@ class Cache(torch.nn.Module):
 
 def test_a_module_that_writes_to_its_buffer(tmp_path):
     module, inputs = Cache(), (torch.tensor([1]), torch.ones(1, 2, 1, 64))
-    model = takeput.compile(
-        torch.export.export(module, inputs), check_indices="strict", verify=inputs
-    )
+    model = takeput.compile(torch.export.export(module, inputs), verify=inputs)
     assert not module.cache.any() and kernels_in_place(model) == 1
     assert [model([k], inputs[1]) for k in (0, 2, 2)] == [128, 256, 256]
     with pytest.raises(IndexError, match="index -1"):

@@ -60,6 +60,30 @@ def reloaded(program):
 # Types and values
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.sample)]
+)
+def test_a_number_meets_16_bit_floats_as_in_eager_mode(dtype):
+    def function(t, i, number, large):
+        x = t[i]
+        return (
+            *(
+                (x + 0.3) * 2,
+                x - 0.3,
+                0.3 - x,
+                x + number,
+                x.add(x, alpha=0.3),
+                x % 0.3,
+                x * 0.3 + x,
+            ),
+            *(x * 0.3, x / 0.3, x * number, number * x, number / x, x / large, x * 2**-12 * large),
+        )
+
+    table = rows(64, 32).to(dtype).index_fill(0, torch.tensor([0]), -0.3)
+    inputs = table, torch.arange(64), torch.tensor(0.3), torch.tensor(65536.0)
+    assert not agrees(function, inputs, rtol=0, atol=0)(*inputs)[0][0].any()
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_a_sparse_buffer(layout):
@@ -297,17 +321,62 @@ def test_an_index_into_a_broadcast_axis_is_checked(function):
         model(rows(1), torch.tensor([0, 99]))
 
 
-def test_strict_refuses_a_negative_index_where_pytorch_does():
-    def function(x, allowed, refused):
-        return x[allowed], functional.embedding(refused, x)
+NEGATIVE_INDICES = {
+    "embedding": lambda x, i: functional.embedding(i, x),
+    "bag": lambda x, i: functional.embedding_bag(i[None], x),
+    "index_select": lambda x, i: x.index_select(0, i),
+    "gather": lambda x, i: x.gather(0, i[:, None]),
+    "scatter": lambda x, i: x.scatter(0, i[:, None], 1.0),
+    "scatter_reduce": lambda x, i: x.scatter_reduce(0, i[:, None], x, "amax"),
+    "index_add": lambda x, i: x.index_add(0, i, x[:2]),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2]),
+    "index_reduce": lambda x, i: x.index_reduce(0, i, x[:2], "prod"),
+    "one_hot": lambda x, i: functional.one_hot(i, 3),
+    "nll_loss": lambda x, i: functional.nll_loss(x[:2], i, x[0].abs()),
+    "ignored by nll_loss": lambda x, i: functional.nll_loss(x[:2], i, x[0].abs(), ignore_index=-1),
+    "multi_margin_loss": lambda x, i: functional.multi_margin_loss(x[:2], i),
+    "max_unpool": lambda x, i: functional.max_unpool1d(x[None, :1, :2], i[None, None], 2),
+    "multilabel": lambda x, i: functional.multilabel_margin_loss(x[0, :2], i),
+    "subscript": lambda x, i: x[i],
+    "index_put": lambda x, i: x.index_put((i,), x[:2]),
+    "index_fill": lambda x, i: x.index_fill(0, i, 1.0),
+    "take": lambda x, i: x.take(i),
+    "put": lambda x, i: x.put(i, x[0, :2]),
+    "take_along_dim": lambda x, i: x.take_along_dim(i[:, None], 0),
+    "flat take_along_dim": lambda x, i: x.take_along_dim(i),
+}
 
-    last, first = torch.tensor([-1, 0]), torch.tensor([0, 0])
-    program = exported(function, rows(3), last, first)
-    strict = takeput.compile(from_torch(program, strict=True))
-    torch.testing.assert_close(strict(rows(3), last, first), function(rows(3), last, first))
-    with pytest.raises(IndexError, match="index -1 is out of range"):
-        strict(rows(3), first, last)
-    torch.testing.assert_close(takeput.compile(program)(rows(3), first, last)[1], rows(3)[last])
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        x if x in ("embedding", "subscript") else pytest.param(x, marks=pytest.mark.sample)
+        for x in NEGATIVE_INDICES
+    ],
+)
+def test_an_index_is_refused_wherever_pytorch_refuses_it(name):
+    function = NEGATIVE_INDICES[name]
+    model = agrees(function, (rows(3), torch.tensor([1, 0])), shapes=[None, None])
+    for index in [-1] if name == "take_along_dim" else [-1, -99, 99]:  # PyTorch wraps any there
+        inputs = rows(3), torch.tensor([index, 0])
+        try:
+            expected = function(*inputs)
+        except (IndexError, RuntimeError):
+            refusal = (
+                (ValueError, "must")
+                if name == "one_hot"
+                else (IndexError, f"index {index} is out of")
+            )
+            with pytest.raises(refusal[0], match=refusal[1]):
+                model(*inputs)
+        else:
+            torch.testing.assert_close(model(*inputs), expected)
+
+
+def test_without_checks_a_negative_index_counts_from_the_end():
+    program = exported(NEGATIVE_INDICES["embedding"], rows(3), torch.tensor([1, 0]))
+    model = takeput.compile(program, check_indices=False)
+    torch.testing.assert_close(model(rows(3), torch.tensor([-1, 0])), rows(3)[[2, 0]])
 
 
 # Refusals

@@ -17,10 +17,11 @@ def from_onnx(model: Any, *, overridable: bool = False) -> tvm.IRModule:
     return convert(model, overridable)
 
 
-def from_torch(exported_program: Any, *, strict: bool = False) -> tvm.IRModule:
+def from_torch(exported_program: Any, *, strict: bool = True) -> tvm.IRModule:
     """A Relax module for a `torch.export.ExportedProgram`, with its weights bound.
 
-    With `strict`, a negative index is refused wherever PyTorch refuses it.
+    A negative index is refused wherever PyTorch refuses it. With `strict=False` it always counts
+    from the end, which is for a build with `check_indices=False`.
     """
     from ._torch import convert
 

@@ -37,19 +37,12 @@ def _parser() -> argparse.ArgumentParser:
         compiler.add_argument(
             "--deterministic", action="store_true", help="on cuda, sum in the sequential order"
         )
-        checks = compiler.add_mutually_exclusive_group()
-        for flag, value, meaning in (
-            ("--no-check-indices", False, "trust that every index is in range"),
-            ("--strict-indices", "strict", "also refuse a negative index where PyTorch does"),
-        ):
-            checks.add_argument(
-                flag,
-                dest="check_indices",
-                action="store_const",
-                const=value,
-                default=True,
-                help=meaning,
-            )
+        compiler.add_argument(
+            "--no-check-indices",
+            dest="check_indices",
+            action="store_false",
+            help="trust that every index is in range",
+        )
         return added
 
     source = "an .onnx or .pt2 file"
@@ -71,9 +64,8 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         required=True,
         metavar="OUT.npz",
-        help="gets output_0, output_1, ...",
+        help="gets one array for each output, by name",
     )
-    running.add_argument("--named", action="store_true", help="use the outputs' own names instead")
     command(
         "show",
         "print a model's TIR or CUDA source, or a compiled model's signature",

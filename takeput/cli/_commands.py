@@ -3,6 +3,7 @@
 import logging
 import zipfile
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,10 @@ def run(options: Namespace) -> None:
     model = models.load(options.model) if _is_compiled(options) else _compiled(options)
     result = model(**inputs)
     outputs = result if isinstance(result, tuple) else (result,)
-    names = (options.named and model.output_names) or [f"output_{k}" for k in range(len(outputs))]
+    names = _distinct(model.output_names or [f"output_{k}" for k in range(len(outputs))])
     # Not np.savez, for which an output called "file" is its own argument.
     with models.draft_of(options.output, ".npz") as draft, zipfile.ZipFile(draft, "w") as archive:
-        for name, array in dict(zip(names, outputs, strict=True)).items():
+        for name, array in zip(names, outputs, strict=True):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, np.asarray(array))
 
@@ -43,7 +44,7 @@ def show(options: Namespace) -> None:
     if not _is_compiled(options):
         print(models.kernel_source(options.model, **_compiler_options(options)))
         return
-    manifest, _ = models.read_manifest(options.model)
+    manifest = models.read_trailer(options.model).manifest
     machine = f"{manifest.device} on {manifest.architecture}"
     print(f"{options.model}: format {manifest.format_version}, for {machine}")
     print("CPU features:", ", ".join(manifest.cpu_features) or "none")
@@ -76,16 +77,27 @@ def _compiler_options(options: Namespace) -> dict[str, Any]:
 def _is_compiled(options: Namespace) -> bool:
     if options.model.suffix in models.SOURCE_SUFFIXES or not options.model.exists():
         return False
-    models.read_manifest(options.model)
+    models.read_trailer(options.model)
     given = {
         "--target": options.target_given,
         "--no-check-indices": not options.check_indices,
-        "--strict-indices": options.check_indices == "strict",
         "--deterministic": options.deterministic,
     }
     if flags := ", ".join(flag for flag, is_given in given.items() if is_given):
         raise ValueError(f"{flags} cannot apply: {options.model} is compiled already")
     return True
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """An .npz file holds one array for each name, so a repeated one gains underscores."""
+    found: dict[str, None] = {}
+    given = set(names)
+    for name in names:
+        unique = name
+        while unique in found or (unique != name and unique in given):
+            unique += "_"
+        found[unique] = None
+    return list(found)
 
 
 def _kernel_lines(manifest: models.Manifest) -> list[str]:

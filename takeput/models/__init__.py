@@ -7,7 +7,7 @@ from topi.lazy import lazy_names
 if TYPE_CHECKING:
     from ._compile import compile, kernel_source
     from ._files import draft_of
-    from ._library import read_manifest
+    from ._library import read_trailer
     from ._manifest import Manifest, TensorSpec
     from ._model import CompiledModel, load
     from ._onnx_export import index_to_onnx
@@ -23,7 +23,7 @@ __all__ = [
     "index_to_onnx",
     "kernel_source",
     "load",
-    "read_manifest",
+    "read_trailer",
 ]
 
 if not TYPE_CHECKING:
@@ -32,7 +32,7 @@ if not TYPE_CHECKING:
         {
             "_compile": ["compile", "kernel_source"],
             "_files": ["draft_of"],
-            "_library": ["read_manifest"],
+            "_library": ["read_trailer"],
             "_manifest": ["Manifest", "TensorSpec"],
             "_model": ["CompiledModel", "load"],
             "_onnx_export": ["index_to_onnx"],

@@ -1,7 +1,8 @@
 """From a model in any of its forms to a CompiledModel."""
 
 import logging
-from typing import Any, Literal, NamedTuple
+import os
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax, tirx
@@ -31,14 +32,14 @@ def compile(
     model: Any,
     target: Any = "llvm",
     *,
-    check_indices: bool | Literal["strict"] = True,
+    check_indices: bool = True,
     deterministic: bool = False,
     verify: Any = None,
 ) -> CompiledModel:
     """Compile an IRModule, a ModelProto, an ExportedProgram, or the path of an .onnx or .pt2 file.
 
-    `check_indices=False` drops the range check, and negative indices still count from the end.
-    `check_indices="strict"` also refuses a negative index where the model's own framework does.
+    An index is refused wherever the model's own framework refuses it, a negative one too.
+    `check_indices=False` drops that check, and negative indices then count from the end.
     `deterministic=True` makes float scatters on cuda combine in the sequential order.
     `verify` takes inputs, as a tuple or by name, and raises ValueError unless the results are
     those of the model's own runtime. The logger `takeput.compile` reports each step.
@@ -47,8 +48,13 @@ def compile(
     scheduled = _schedule(source, target, check_indices, deterministic)
     _log.info("generating code for %d functions", len(scheduled.module.functions))
     executable = link(scheduled.module, target)
+
+    def export(name: str) -> None:
+        """Its object files go beside the draft, so that a killed save leaves them nowhere else."""
+        executable.export_library(name, workspace_dir=os.path.dirname(name))
+
     compiled = CompiledModel(
-        scheduled.manifest, lambda: ffi.Object.sharing(executable.jit()), executable.export_library
+        scheduled.manifest, lambda: ffi.Object.sharing(executable.jit()), export
     )
     if verify is not None:
         _log.info("comparing with the model's own runtime")
@@ -60,7 +66,7 @@ def kernel_source(
     model: Any,
     target: Any = "llvm",
     *,
-    check_indices: bool | Literal["strict"] = True,
+    check_indices: bool = True,
     deterministic: bool = False,
 ) -> str:
     """The scheduled TIR of a model's kernels, or their CUDA source."""
@@ -77,25 +83,26 @@ def kernel_source(
 
 
 def _schedule(
-    source: Any, target: tvm.target.Target, check_indices: bool | str, deterministic: bool
+    source: Any, target: tvm.target.Target, check_indices: bool, deterministic: bool
 ) -> _Scheduled:
-    if check_indices not in (True, False, "strict"):
-        raise ValueError(f'check_indices must be True, False or "strict", not {check_indices!r}')
+    if check_indices not in (True, False):
+        raise ValueError(f"check_indices must be True or False, not {check_indices!r}")
     _log.info("importing the graph")
-    module = _imported(source, check_indices == "strict")
+    module = _imported(source, check_indices)
     declared = dict(module["main"].attrs.items())
     _log.info("fusing and scheduling")
     module = keep_state(_with_defaults(module))
-    module = lower(module, target, check_indices=bool(check_indices), deterministic=deterministic)
+    module = lower(module, target, check_indices=check_indices, deterministic=deterministic)
     return _Scheduled(module, manifest_of(module, declared, target), target)
 
 
-def _imported(source: Any, strict: bool) -> tvm.IRModule:
+def _imported(source: Any, check_indices: bool) -> tvm.IRModule:
     framework = framework_of(source)
     if framework == "onnx":
         return frontend.from_onnx(source, overridable=True)
     if framework == "torch":
-        return frontend.from_torch(source, strict=strict)
+        # Unchecked, a strict index that is negative would read before the array.
+        return frontend.from_torch(source, strict=check_indices)
     if "main" not in source or not isinstance(source["main"], relax.Function):
         raise ValueError("compile: the module has no Relax function called main")
     return source

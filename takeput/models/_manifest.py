@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class TensorSpec(NamedTuple):

@@ -158,10 +158,14 @@ def _flatten(result: Any) -> list[Any]:
     return [x for part in result.items() for x in _flatten(part)] if _is_tuple(result) else [result]
 
 
-def load(path: str | os.PathLike[str]) -> CompiledModel:
-    """The model that `.save(path)` wrote. It runs the file's code: load only what you trust."""
+def load(path: str | os.PathLike[str], *, verify_checksum: bool = True) -> CompiledModel:
+    """The model that `.save(path)` wrote. It runs the file's code: load only what you trust.
+
+    A file that does not match its checksum raises ValueError, before any of that code runs.
+    """
     file = Path(path)
-    manifest, length = _library.read_manifest(file)
-    opened = partial(_library.open_library, file, length)
+    trailer = _library.read_trailer(file)
+    manifest, checksum = trailer.manifest, trailer.checksum if verify_checksum else None
+    opened = partial(_library.open_library, file, trailer._replace(checksum=checksum))
     module, contents = opened() if _device_for(manifest) == "cpu" else _gpu.loading(opened)
     return CompiledModel(manifest, lambda: module, lambda name: Path(name).write_bytes(contents))

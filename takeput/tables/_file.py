@@ -4,7 +4,12 @@ The safetensors package neither maps a file for NumPy nor writes a tensor piece 
 """
 
 import json
+import os
+import weakref
+import zlib
 from collections.abc import Iterable
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,32 +22,77 @@ _FORMAT, _VERSION = "takeput.quantized_table", 1
 _LENGTH_BYTES = 8
 _ALIGNMENT = 64
 _MAX_HEADER_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 def write(path: Path, form: RowFormat, count: int, chunks: Iterable[np.ndarray]) -> None:
-    metadata = {"format": _FORMAT, "version": _VERSION, **form._asdict()}
+    with draft_of(path, ".safetensors") as draft, draft.open("wb") as file:
+
+        def written(chunk: np.ndarray) -> memoryview:
+            file.write(data := chunk.reshape(-1).data)
+            return data
+
+        file.seek(len(_header(form, count, _checksum(form, []))))
+        checksum = _checksum(form, map(written, chunks))
+        file.seek(0)
+        file.write(_header(form, count, checksum))
+
+
+class MappedFile:
+    """A table's rows, which are read from its file as they are used."""
+
+    def __init__(self, path: Path, verify_checksum: bool) -> None:
+        self._path, self._file = path, path.open("rb", buffering=0)
+        weakref.finalize(self, self._file.close)
+        self._stamp = self._current_stamp()
+        try:
+            self.form, count, self._checksum = _read_header(self._file)
+            self._start, (size, _) = self._file.tell(), self._stamp
+            if size != (wanted := self._start + count * self.form.row_bytes):
+                raise ValueError(f"it has {size:,} bytes, not {wanted:,}")
+            if verify_checksum and self._checksum is not None and not self._matches_checksum(size):
+                raise ValueError("it is damaged: its contents do not match its checksum")
+        except ValueError as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
+        data = np.memmap(self._file, np.uint8, "r")[self._start :]
+        self.rows = np.asarray(data).reshape(count, self.form.row_bytes)
+
+    def refuse_if_overwritten(self) -> None:
+        """A write in place, as `cp` makes, would give other rows or a bus error."""
+        if (stamp := self._current_stamp()) == self._stamp:
+            return
+        if stamp[0] != self._stamp[0] or not self._matches_checksum(stamp[0]):
+            raise RuntimeError(f"{self._path} has changed since it was loaded: load it again")
+        self._stamp = stamp  # it was only touched
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _matches_checksum(self, size: int) -> bool:
+        """It reads the file, since touching the mapping would make all of it resident."""
+        read = partial(os.pread, self._file.fileno(), _CHUNK_BYTES)
+        chunks = map(read, range(self._start, size, _CHUNK_BYTES))
+        return _checksum(self.form, chunks) == self._checksum
+
+
+def _checksum(form: RowFormat, chunks: Iterable[bytes | memoryview]) -> str:
+    """Eight digits always, so that the header's length is known before the rows are written."""
+    total = 0
+    for chunk in chain([" ".join(map(str, form)).encode()], chunks):
+        total = zlib.crc32(chunk, total)
+    return f"{total:08x}"
+
+
+def _header(form: RowFormat, count: int, checksum: str) -> bytes:
+    metadata = {"format": _FORMAT, "version": _VERSION, **form._asdict(), "crc32": checksum}
     entries = {
         "__metadata__": {k: str(v) for k, v in metadata.items()},
         "rows": _entry(form, count),
     }
-    header = json.dumps(entries).encode()
-    header += b" " * (-(_LENGTH_BYTES + len(header)) % _ALIGNMENT)
-    with draft_of(path, ".safetensors") as draft, draft.open("wb") as file:
-        file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-        for chunk in chunks:
-            file.write(chunk.reshape(-1).data)
-
-
-def mapped(path: Path) -> tuple[np.ndarray, RowFormat]:
-    with path.open("rb") as file:
-        try:
-            form, count = _read_header(file)
-        except ValueError as error:
-            raise ValueError(f"cannot load {path}: {error}") from None
-        start, data = file.tell(), np.memmap(file, np.uint8, "r")
-    if len(data) != (wanted := start + count * form.row_bytes):
-        raise ValueError(f"cannot load {path}: it has {len(data):,} bytes, not {wanted:,}")
-    return np.asarray(data[start:]).reshape(count, form.row_bytes), form
+    text = json.dumps(entries).encode()
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % _ALIGNMENT)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 def _entry(form: RowFormat, count: int) -> dict[str, Any]:
@@ -50,7 +100,8 @@ def _entry(form: RowFormat, count: int) -> dict[str, Any]:
     return {"dtype": "U8", "shape": shape, "data_offsets": [0, count * form.row_bytes]}
 
 
-def _read_header(file: BinaryIO) -> tuple[RowFormat, int]:
+def _read_header(file: BinaryIO) -> tuple[RowFormat, int, str | None]:
+    """The format, the number of rows and the checksum, which the first files lack."""
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     try:
         header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))
@@ -69,4 +120,4 @@ def _read_header(file: BinaryIO) -> tuple[RowFormat, int]:
         raise ValueError(f"its header is damaged ({type(error).__name__}: {error})") from None
     if count < 0 or header["rows"] != _entry(form, count):
         raise ValueError(f"its header is damaged ({header['rows']} does not hold {form})")
-    return form, count
+    return form, count, metadata.get("crc32")

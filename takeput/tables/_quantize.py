@@ -37,7 +37,7 @@ def quantize_table(
     form = form._replace(block=min(form.block, width))
     if path is not None:
         _file.write(Path(path), form, count, (chunk for _, chunk in _chunks(array, form)))
-        return load_table(path)
+        return load_table(path, verify_checksum=False)
     rows = np.empty((count, form.row_bytes), np.uint8)
     for first, chunk in _chunks(array, form):
         rows[first : first + len(chunk)] = chunk

@@ -1,6 +1,7 @@
 """A quantised table, which `take` and `embedding_bag` read without widening it."""
 
 import os
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ class QuantizedTable(EncodedTable):
 
     form: RowFormat
 
-    def __init__(self, rows: np.ndarray, form: RowFormat) -> None:
-        self._rows, self.form = rows, form
+    def __init__(
+        self, rows: np.ndarray, form: RowFormat, file: _file.MappedFile | None = None
+    ) -> None:
+        self._rows, self.form, self._file = rows, form, file
         self._parts: dict[object, tuple[Any, Any, Any]] = {None: form.parts(rows, np.float32)}
 
     @property
@@ -45,11 +48,14 @@ class QuantizedTable(EncodedTable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file. One that is there stays whole until the new one is."""
+        self._check_file()
         _file.write(Path(path), self.form, len(self._rows), [self._rows])
 
     def parts_beside(self, indices: Any) -> tuple[Any, Any, Any]:
         """A GPU gets its own copy at first use. The CPU's tensors share the arrays' memory."""
         device = indices.device if is_tensor(indices) else None
+        if device is None or not sys.modules["torch"].compiler.is_dynamo_compiling():
+            self._check_file()
         if device not in self._parts:
             import torch
             from torch.utils._python_dispatch import _disable_current_modes
@@ -65,12 +71,21 @@ class QuantizedTable(EncodedTable):
         return len(self._rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._check_file()
         return QuantizedTable, (self._rows, self.form)
 
     def __repr__(self) -> str:
         return f"QuantizedTable(shape={self.shape}, bits={self.bits}, block={self.block})"
 
+    def _check_file(self) -> None:
+        if self._file is not None:
+            self._file.refuse_if_overwritten()
 
-def load_table(path: str | os.PathLike[str]) -> QuantizedTable:
-    """Map a saved table into memory. Its rows are read from the file as they are used."""
-    return QuantizedTable(*_file.mapped(Path(path)))
+
+def load_table(path: str | os.PathLike[str], *, verify_checksum: bool = True) -> QuantizedTable:
+    """Map a saved table into memory. Its rows are read from the file as they are used.
+
+    Testing the checksum reads the whole file once, and raises ValueError if it is damaged.
+    """
+    file = _file.MappedFile(Path(path), verify_checksum)
+    return QuantizedTable(file.rows, file.form, file)

@@ -46,10 +46,16 @@ def is_true(x: Expr) -> Expr:
 
 
 def narrowed(x: Expr, dtype: str) -> Expr:
-    """`x` in the type `dtype`. TVM rounds to bfloat16 by adding bits, which can undo a NaN."""
-    if dtype == "bfloat16":
-        x = tirx.Select(is_nan(x), _like(float("nan"), x), x)
-    return x.astype(dtype)
+    """`x` in the type `dtype`. For bfloat16, `x` is a float32.
+
+    It is rounded here, since TVM rounds to bfloat16 only when it stores, and can then undo a NaN.
+    """
+    if dtype != "bfloat16":
+        return x.astype(dtype)
+    bits = tirx.reinterpret("uint32", tirx.Select(is_nan(x), _like(float("nan"), x), x))
+    one, half, shift = (_like(number, bits) for number in (1, 0x7FFF, 16))
+    nearest_even = bits + half + ((bits >> shift) & one)
+    return tirx.reinterpret("float32", nearest_even >> shift << shift).astype(dtype)
 
 
 def _c_function(name: str, *operands: Expr) -> Expr:

@@ -110,6 +110,32 @@ def _round(a: torch.Tensor, *, decimals: int) -> torch.Tensor:
     return rounded.to(a.dtype)
 
 
+@_decomposes(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _max_unpool(
+    a: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *window: Any
+) -> torch.Tensor:
+    """PyTorch's own decomposition lets a bad index land in another channel."""
+    rank = len(sizes)
+    planes = a.new_zeros(*a.shape[:-rank], math.prod(sizes))
+    return planes.scatter(-1, indices.flatten(-rank), a.flatten(-rank)).unflatten(-1, sizes)
+
+
+@_decomposes(aten.multilabel_margin_loss_forward.default)
+def _multilabel_margin(
+    a: torch.Tensor, labels: torch.Tensor, reduction: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A -1 ends a row's labels. PyTorch's own decomposition counts the rest as label 0."""
+    scores, given = torch.atleast_2d(_widened(a), labels)
+    counts = (given == -1).cumsum(1) == 0
+    places = torch.where(given == -1, 0, given)
+    is_label = torch.zeros_like(places).scatter_add(1, places, counts.long()) > 0
+    margins = (1 - scores.gather(1, places)[:, :, None] + scores[:, None]).clamp(min=0)
+    terms = torch.where(counts[:, :, None] & ~is_label[:, None], margins, 0)
+    losses = (terms.sum((1, 2)) / scores.shape[1]).reshape(a.shape[:-1])
+    loss = (losses, losses.mean(), losses.sum())[reduction]  # none, mean or sum
+    return loss.to(a.dtype), is_label.to(a.dtype).reshape(labels.shape)
+
+
 @_decomposes(aten._adaptive_avg_pool3d.default)
 def _adaptive_average_3d(a: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
     if not all(isinstance(length, int) for length in a.shape[-3:]):

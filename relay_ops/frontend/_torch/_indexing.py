@@ -140,9 +140,11 @@ def _gather(context: Context, a: Node, axis: int, indices: Node) -> Node:
 
 @converts("take_along_dim")
 def _take_along_dim(context: Context, a: Node, indices: Node, axis: int | None) -> Node:
-    if axis is None:
-        indices = tensors.reshape(context, indices, [product(shape_of(indices))])
-    return context.emit(ours.take_along_axis(a, indices, axis))
+    """PyTorch counts a negative index from the end only if it is given an axis."""
+    if axis is not None:
+        return context.emit(ours.take_along_axis(a, indices, axis))
+    lined = tensors.reshape(context, indices, [product(shape_of(indices))])
+    return context.emit(ours.take(a, lined, None, context.mode))
 
 
 @converts("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from topi.spec import is_float
+from topi.spec import is_float, is_one, product
 
-from ..._nodes import Node
+from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
 from ._context import Context, is_tensor, type_name
 from ._registry import converts
@@ -37,14 +37,16 @@ _OTHERS = {
         for side in ("left", "right")
     },
 }
+_SCALINGS = ("multiply", "divide", "floor_divide", "truncate_divide")
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
-def _promoted(context: Context, *operands: Any) -> list[Node]:
+def _promoted(context: Context, *operands: Any, scales: bool = False) -> list[Node]:
     """The operands in the type that PyTorch computes in.
 
     That is the result's type. For a test, it is the common type of the operands. Arithmetic on
-    16-bit floats runs in float32, and takes a number without rounding it to 16 bits.
+    16-bit floats runs in float32, on operands that were first rounded to 16 bits. The exception,
+    on a CPU, is a single number that `scales` a tensor from the right, as a factor or a divisor.
     """
     dtype = context.dtype
     is_test = dtype == "bool"
@@ -54,13 +56,12 @@ def _promoted(context: Context, *operands: Any) -> list[Node]:
         kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
         dtype = type_name(elementwise_dtypes(*given, type_promotion_kind=kind)[1])
     wide = tensors.wide_type(dtype)
-    keeps_numbers = is_float(dtype) and not is_test
-    return [
-        context.operand(
-            x if keeps_numbers and not is_tensor(x) else context.operand(x, dtype), wide
-        )
-        for x in operands
-    ]
+    *others, last = operands
+    if not (
+        scales and is_float(dtype) and (not is_tensor(last) or is_one(product(shape_of(last))))
+    ):
+        last = context.operand(last, dtype)
+    return [context.operand(x, wide) for x in (*(context.operand(x, dtype) for x in others), last)]
 
 
 def _finished(context: Context, result: Node) -> Node:
@@ -68,7 +69,8 @@ def _finished(context: Context, result: Node) -> Node:
 
 
 def _elementwise(name: str, context: Context, *operands: Any) -> Node:
-    return _finished(context, tensors.apply(context, name, *_promoted(context, *operands)))
+    promoted = _promoted(context, *operands, scales=name in _SCALINGS)
+    return _finished(context, tensors.apply(context, name, *promoted))
 
 
 for _overloads, _name in {
@@ -83,7 +85,7 @@ def _sum(name: str, context: Context, a: Any, b: Any, *, alpha: Any) -> Node:
     if isinstance(alpha, int | float) and alpha == 1:
         return _elementwise(name, context, a, b)
     first, second = _promoted(context, a, b)
-    factor = context.operand(alpha, tensors.dtype_of(second))
+    factor = context.operand(context.operand(alpha, context.dtype), tensors.dtype_of(second))
     scaled = tensors.apply(context, "multiply", second, factor)
     return _finished(context, tensors.apply(context, name, first, scaled))
 
