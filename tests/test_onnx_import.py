@@ -265,6 +265,42 @@ def test_refusals_name_every_operator_or_the_node(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [
+        ('y = Add(x, "")', r"'y' \(Add\): the node is invalid: .*input 1 .* empty"),
+        ("y = MatMul(x)", r"'y' \(MatMul\): the node is invalid: .*input size 1"),
+        ("y = Concat(x, x)", r"'y' \(Concat\): the node is invalid: .*'axis' is missing"),
+        ("y = Transpose<perm=[3]>(x)", r"'y' \(Transpose\): the node is invalid: .*perm"),
+        ("c = Constant() y = Add(x, c)", r"'c' \(Constant\): it has no value"),
+        ("y = mine.Sum(x)", r"'c' \(Add\): the node is invalid: .*input 1 .* empty"),
+    ],
+)
+def test_an_invalid_node_is_explained(body, problem):
+    function = '<domain: "mine", opset_import: ["": 24]> Sum (a, b) => (c) { c = Add(a, b) }'
+    with pytest.raises(ValueError, match=problem):
+        takeput.compile(parsed(f"(float[2] x) => (float[2] y) {{ {body} }}", function))
+
+
+@pytest.mark.parametrize("batch_axis", [0, 1])
+@pytest.mark.parametrize(
+    "target", ["llvm", pytest.param("cuda-scrambled", marks=pytest.mark.sample)]
+)
+def test_reverse_sequence(batch_axis, target, rng):
+    axes = {"batch_axis": batch_axis, "time_axis": 1 - batch_axis}
+    inputs = {"x": ("float32", ["a", "b", 16]), "lengths": ("int64", ["n"])}
+    model = onnx_model([node("ReverseSequence", list(inputs), ["y"], **axes)], inputs)
+    run = compile_module(relay_ops.frontend.from_onnx(model), target)
+    for size in 3, 200 if target == "llvm" else 5:
+        x, lengths = rng.random((size, size, 16), np.float32), rng.integers(0, size + 1, size)
+        assert_same(run(x, lengths), reference(model, x=x, lengths=lengths))
+        for bad in -1, size + 1, 2**62:
+            with pytest.raises(ValueError, match=rf"length is out of range \({bad} is outside"):
+                run(x, np.append(lengths[1:], bad))
+    with pytest.raises(ValueError, match="must agree differ"):
+        run(x, lengths[1:])
+
+
 class Bags(torch.nn.Module):
     def __init__(self, last):
         super().__init__()

@@ -29,7 +29,7 @@ from ._values import (
 _MAX_UNROLLED = 32  # each turn has kernels of its own to compile
 
 
-@converts("If", folds=False)
+@converts("If")
 def _if(
     graph: Graph, condition: Value, then_branch: Subgraph, else_branch: Subgraph
 ) -> tuple[Value, ...]:
@@ -62,7 +62,7 @@ def _common_type(first: Value, second: Value) -> relax.TensorType:
     return relax.TensorType(shape, dtype_of(first))
 
 
-@converts("Loop", folds=False)
+@converts("Loop")
 def _loop(
     graph: Graph, trips: Value, condition: Value, *carried: Value, body: Subgraph
 ) -> tuple[Value, ...]:
@@ -85,7 +85,7 @@ def _loop(
         steps.append(results[len(carried) :])
 
 
-@converts("Scan", folds=False)
+@converts("Scan")
 def _scan(
     graph: Graph,
     *inputs: Value,
@@ -132,17 +132,17 @@ def _scanned(
     return [stacked(graph, cast(Any, x)[:: -1 if back else 1], axis) for x, axis, back in columns]
 
 
-@converts("SequenceEmpty", folds=False)
+@converts("SequenceEmpty")
 def _sequence_empty(graph: Graph, dtype: int = 1) -> Value:
     return []
 
 
-@converts("SequenceConstruct", folds=False)
+@converts("SequenceConstruct")
 def _sequence_construct(graph: Graph, *tensors: Value) -> Value:
     return list(tensors)
 
 
-@converts("SequenceLength", folds=False)
+@converts("SequenceLength")
 def _sequence_length(graph: Graph, sequence: list[Value]) -> Value:
     return np.array(len(_listed(sequence)))
 
@@ -160,12 +160,12 @@ def _position(position: Value, sequence: list[Value], extra: int = 0) -> int:
     return place + count * (place < 0)
 
 
-@converts("SequenceAt", folds=False)
+@converts("SequenceAt")
 def _sequence_at(graph: Graph, sequence: list[Value], position: Value) -> Value:
     return sequence[_position(position, sequence)]
 
 
-@converts("SequenceInsert", folds=False)
+@converts("SequenceInsert")
 def _sequence_insert(
     graph: Graph, sequence: list[Value], x: Value, position: Value = None
 ) -> Value:
@@ -173,12 +173,12 @@ def _sequence_insert(
     return [*sequence[:place], x, *sequence[place:]]
 
 
-@converts("SequenceErase", folds=False)
+@converts("SequenceErase")
 def _sequence_erase(graph: Graph, sequence: list[Value], position: Value = None) -> Value:
     return replaced(sequence, _position(-1 if position is None else position, sequence))
 
 
-@converts("ConcatFromSequence", folds=False)
+@converts("ConcatFromSequence")
 def _concat_from_sequence(graph: Graph, sequence: Value, axis: int, new_axis: int = 0) -> Value:
     if isinstance(sequence, Rows) and (axis, new_axis) == (0, 0):
         return sequence.joined
@@ -186,7 +186,7 @@ def _concat_from_sequence(graph: Graph, sequence: Value, axis: int, new_axis: in
     return stacked(graph, parts, axis) if new_axis else apply(graph, "Concat", *parts, axis=axis)
 
 
-@converts("SplitToSequence", folds=False)
+@converts("SplitToSequence")
 def _split_to_sequence(
     graph: Graph, x: Value, split: Value = None, axis: int = 0, keepdims: int = 1
 ) -> Value:
@@ -201,17 +201,17 @@ def _split_to_sequence(
     return [reshaped(graph, part, replaced(own, axis)) for part in parts] if squeezes else parts
 
 
-@converts("Optional", folds=False)
+@converts("Optional")
 def _optional(graph: Graph, x: Value = None, type: Any = None) -> Value:
     return x
 
 
-@converts("OptionalHasElement", folds=False)
+@converts("OptionalHasElement")
 def _optional_has_element(graph: Graph, x: Value = None) -> Value:
     return np.array(x is not None)
 
 
-@converts("OptionalGetElement", folds=False)
+@converts("OptionalGetElement")
 def _optional_get_element(graph: Graph, x: Value) -> Value:
     if x is None:
         raise ValueError("the optional is empty")

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from topi import tir
-from topi.spec import accumulator, is_float
+from topi.spec import accumulator, is_float, is_integer
 from topi.tir import Expr, constant
 
 from ..._kernels import emit_helper
@@ -215,7 +215,7 @@ def _pow(graph: Graph, base: Value, exponent: Value) -> Value:
     )
 
 
-@converts("BitShift", folds=False)
+@converts("BitShift")
 def _bit_shift(graph: Graph, x: Value, y: Value, direction: str) -> Value:
     return mapped(graph, _in_wide(FORMULAS[f"{direction.lower()}_shift"]), x, y)
 
@@ -236,7 +236,18 @@ def _cast_like(
 def cast(graph: Graph, x: Value, dtype: str) -> Value:
     if dtype_of(x) == dtype:
         return x
-    return x.astype(dtype) if is_constant(x) else mapped(graph, partial(_cast, dtype=dtype), x)
+    if is_constant(x) and _is_defined(x, dtype):
+        with np.errstate(over="ignore"):
+            return x.astype(dtype)
+    return mapped(graph, partial(_cast, dtype=dtype), x)
+
+
+def _is_defined(x: np.ndarray, dtype: str) -> bool:
+    """False for a float that an integer type cannot hold: NumPy and a kernel differ on those."""
+    if not (is_float(dtype_of(x)) and is_integer(dtype)):
+        return True
+    numbers, limits = x.astype(np.float64), np.iinfo(dtype)
+    return bool(((numbers > limits.min - 1.0) & (numbers < limits.max + 1.0)).all())
 
 
 @converts("BitCast")
@@ -262,7 +273,7 @@ def _is_inf(graph: Graph, x: Value, detect_negative: int = 1, detect_positive: i
     return mapped(graph, lambda y: tir.any_of(y.equal(number(z, y)) for z in wanted), x)
 
 
-@converts("Dropout", folds=False)
+@converts("Dropout")
 def _dropout(
     graph: Graph, x: Value, ratio: Value = 0.5, training_mode: Value = None, seed: int = 0
 ) -> tuple[Value, Value]:

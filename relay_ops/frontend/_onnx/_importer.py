@@ -12,6 +12,7 @@ from tvm import relax
 from topi.tir import variable
 
 from ..._signature import DEFAULTS, OUTPUT_NAMES
+from ._failures import explained
 from ._graph import Graph
 from ._quantized_gather import with_fused_gathers
 from ._registry import CONVERTERS, Use, convert
@@ -94,11 +95,9 @@ class Importer:
             if any(node.output[len(results) :]):
                 raise NotImplementedError(f"only the first {len(results)} outputs are supported")
         except Exception as error:
-            is_invalid = isinstance(error, ValueError | IndexError) and not isinstance(
-                error, tvm.error.InternalError
-            )
-            cause = (str(error).strip().splitlines() or [repr(error)])[0].removeprefix(_PREFIX)
-            kind = ValueError if is_invalid else NotImplementedError
+            schema = _schema(node, scope.opsets)
+            kind, cause = explained(error, self._model, node, schema, scope)
+            cause = cause.removeprefix(_PREFIX)  # of a node in a function or a branch
             raise kind(f"{_PREFIX}node {_name(node)!r} ({node.op_type}): {cause}") from error
         scope.values.update(zip(node.output, results, strict=False))
         scope.makers.update(dict.fromkeys(node.output, node))

@@ -38,7 +38,7 @@ def _gather(graph: Graph, data: Value, indices: Value, axis: int = 0) -> Value:
     return graph.op(ours.take, data, graph.tensor(indices), axis, "raise")
 
 
-@converts("GatherElements", folds=False)
+@converts("GatherElements")
 def _gather_elements(graph: Graph, data: Value, indices: Value, axis: int = 0) -> Value:
     return graph.op(ours.gather_elements, data, graph.tensor(indices), axis)
 
@@ -48,7 +48,7 @@ def _gather_nd(graph: Graph, data: Value, indices: Value, batch_dims: int = 0) -
     return graph.op(ours.gather_nd, data, graph.tensor(indices), batch_dims)
 
 
-@converts("Scatter", "ScatterElements", folds=False)
+@converts("Scatter", "ScatterElements")
 def _scatter_elements(
     graph: Graph,
     data: Value,
@@ -71,7 +71,7 @@ def _scatter_nd(
     return graph.op(ours.scatter_nd, data, *operands, reduction.replace("none", "update"))
 
 
-@converts("TensorScatter", folds=False)
+@converts("TensorScatter")
 def _tensor_scatter(
     graph: Graph,
     cache: Value,
@@ -95,11 +95,29 @@ def _tensor_scatter(
     return graph.emit(ours.scatter_elements(graph.tensor(cache), places, update, axis, mode=how))
 
 
+@converts("ReverseSequence")
+def _reverse_sequence(
+    graph: Graph, x: Value, lengths: Value, batch_axis: int = 1, time_axis: int = 0
+) -> Value:
+    own = shape_of(x)
+    if {batch_axis, time_axis} != {0, 1} or len(own) < 2:
+        raise ValueError("batch_axis and time_axis must be the first two axes, in either order")
+    lengths = graph.conformed(lengths, [own[batch_axis]])
+
+    def element(at: Coords) -> Expr:
+        length, time = i64(graph.load(lengths, [at[batch_axis]])), at[time_axis]
+        check = graph.requirement(length, 0, own[time_axis], "a sequence's length is out of range")
+        source = tir.guarded(check.marker(), select(time < length, length - 1 - time, time), time)
+        return graph.load(x, replaced(at, time_axis, source))
+
+    return graph.compute(own, element)
+
+
 def positions_of(graph: Graph, mask: Value) -> Value:
     return graph.emit(true_positions(graph.builder, graph.tensor(mask)))
 
 
-@converts("NonZero", folds=False)
+@converts("NonZero")
 def _non_zero(graph: Graph, x: Value) -> Value:
     flat, own = positions_of(graph, cast(graph, x, "bool")), shape_of(x)
 
@@ -116,7 +134,7 @@ def _compress(graph: Graph, x: Value, condition: Value, axis: int | None = None)
     return apply(graph, "Gather", x, positions_of(graph, condition), axis=axis)
 
 
-@converts("TopK", folds=False)
+@converts("TopK")
 def _top_k(
     graph: Graph, x: Value, k: Value, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, ...]:
@@ -149,7 +167,7 @@ converts("CumSum")(_running("add"))
 converts("CumProd")(_running("mul"))
 
 
-@converts("Unique", folds=False)
+@converts("Unique")
 def _unique(graph: Graph, x: Value, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
     """Sort the slices, and keep the first of each run."""
     if axis is None:

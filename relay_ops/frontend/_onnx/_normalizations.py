@@ -64,10 +64,10 @@ for _name, _normalise in {
     "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }.items():
-    converts(_name, folds=False)(partial(_normalised, _normalise))
+    converts(_name)(partial(_normalised, _normalise))
 
 
-@converts("LayerNormalization", folds=False)
+@converts("LayerNormalization")
 def _layer_normalization(
     graph: Graph,
     x: Value,
@@ -111,7 +111,7 @@ def _by_channel(graph: Graph, x: Value, *vectors: Value) -> list[Value]:
     return [apply(graph, "Reshape", vector, shape) for vector in vectors]
 
 
-@converts("InstanceNormalization", folds=False)
+@converts("InstanceNormalization")
 def _instance_normalization(
     graph: Graph, x: Value, scale: Value, bias: Value, epsilon: float = 1e-5
 ) -> Value:
@@ -119,7 +119,7 @@ def _instance_normalization(
     return _standardised(graph, x, *moments, epsilon, *_by_channel(graph, x, scale, bias))[0]
 
 
-@converts("BatchNormalization", folds=False)
+@converts("BatchNormalization")
 def _batch_normalization(
     graph: Graph,
     x: Value,

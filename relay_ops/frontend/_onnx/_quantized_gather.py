@@ -52,7 +52,7 @@ def _fused(dequantize: NodeProto, gather: NodeProto) -> NodeProto:
     return node
 
 
-@converts(f"{_DOMAIN}.{_FUSED}", folds=False)
+@converts(f"{_DOMAIN}.{_FUSED}")
 def _gather_dequantized(
     graph: Graph,
     indices: Value,
@@ -81,7 +81,7 @@ def _gather_dequantized(
     return graph.compute(replaced(shape_of(x), gather_axis, *shape_of(indices)), element)
 
 
-@converts("com.microsoft.GatherBlockQuantized", folds=False)
+@converts("com.microsoft.GatherBlockQuantized")
 def _gather_block_quantized(
     graph: Graph,
     data: Value,

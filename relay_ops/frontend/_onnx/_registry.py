@@ -5,18 +5,16 @@ that it does not name is refused, so none is ignored.
 """
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
-import onnx
-from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
 from topi import tir
 
+from ._folding import FOLDS, fold
 from ._graph import Graph
 from ._values import (
     MAX_SYMBOLIC_SIZE,
@@ -29,8 +27,6 @@ from ._values import (
     shape_of,
     supported,
 )
-
-_MAX_GROWTH = 2**16  # elements by which folding may enlarge the weights
 
 
 @dataclass(frozen=True)
@@ -45,15 +41,14 @@ class Use:
 class Converter:
     function: Callable[..., Value]
     moves: slice | None  # the inputs whose elements it only moves
-    folds: bool
 
 
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*names: str, moves: slice | None = None, folds: bool = True) -> Callable[[Any], Any]:
+def converts(*names: str, moves: slice | None = None) -> Callable[[Any], Any]:
     def register(function: Callable[..., Value]) -> Callable[..., Value]:
-        CONVERTERS.update(dict.fromkeys(names, Converter(function, moves, folds)))
+        CONVERTERS.update(dict.fromkeys(names, Converter(function, moves)))
         return function
 
     return register
@@ -71,7 +66,7 @@ def convert(
     parameters = inspect.signature(converter.function).parameters
     if unknown := [name for name in attributes if name not in parameters]:
         raise NotImplementedError(f"the attribute {unknown[0]} is not supported")
-    if converter.folds and (folded := _folded(graph, operator, inputs, attributes, use)):
+    if operator in FOLDS and (folded := _folded(graph, operator, inputs, attributes, use)):
         return folded
     if not operator.startswith("Cast"):
         for tensor in (x for x in inputs if isinstance(x, relax.Var)):
@@ -86,9 +81,11 @@ def convert(
 def _folded(
     graph: Graph, operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any], use: Use
 ) -> tuple[Value, ...]:
-    """The results by ONNX's reference, which moves an expression as its number in a list."""
+    """The results without a kernel, or none. An expression is moved as its number in a list."""
+    if operator == "Split":
+        attributes = {**attributes, "outputs": use.outputs}
     if all(x is None or is_constant(x) for x in inputs):
-        return _evaluate(operator, inputs, attributes, use)
+        return fold(operator, inputs, attributes)
     if (moves := CONVERTERS[operator].moves) is None:
         return ()
     moved = range(len(inputs))[moves]
@@ -103,28 +100,7 @@ def _folded(
         start = len(table)
         table += graph.entries(inputs[k])
         numbered[k] = np.arange(start, len(table)).reshape(cast(Any, shape_of(inputs[k])))
-    results = _evaluate(operator, numbered, attributes, use)
+    results = fold(operator, numbered, attributes)
     if any(x.size > MAX_SYMBOLIC_SIZE for x in results):
         return ()
     return tuple(from_entries((table[k] for k in x.flat), x.shape, dtype) for x in results)
-
-
-def _evaluate(
-    operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any], use: Use
-) -> tuple[Value, ...]:
-    names = ["" if x is None else f"x{k}" for k, x in enumerate(inputs)]
-    outputs = [f"y{k}" for k in range(use.outputs)]
-    try:
-        protos = {
-            k: onnx.numpy_helper.from_array(x) if is_known(x) else x for k, x in attributes.items()
-        }
-        node = onnx.helper.make_node(operator, names, outputs, **protos)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            evaluator = ReferenceEvaluator(node, opsets={"": use.opset})
-            results = evaluator.run(None, dict(zip(names, inputs, strict=True)))
-    except Exception:  # the converter then says what is wrong, or its kernel does if it is run
-        return ()
-    arrays = tuple(map(np.asarray, results))
-    growth = sum(x.size for x in arrays) - sum(x.size for x in inputs if x is not None)
-    return arrays if growth <= _MAX_GROWTH else ()

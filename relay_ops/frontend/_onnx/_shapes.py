@@ -30,7 +30,7 @@ from ._values import (
 FIRST = slice(1)
 
 
-@converts("Constant", folds=False)
+@converts("Constant")
 def _constant(
     graph: Graph,
     value: Value = None,
@@ -43,20 +43,22 @@ def _constant(
         value = value if given is None else np.array(given, np.int64)
     for real in value_float, value_floats:
         value = value if real is None else np.array(real, np.float32)
+    if value is None:
+        raise ValueError("it has no value")
     return value
 
 
-@converts("Identity", folds=False)
+@converts("Identity")
 def _identity(graph: Graph, x: Value) -> Value:
     return x
 
 
-@converts("Shape", folds=False)
+@converts("Shape")
 def _shape(graph: Graph, x: Value, start: int = 0, end: int | None = None) -> Value:
     return from_entries(shape_of(x)[start:end], [-1])
 
 
-@converts("Size", folds=False)
+@converts("Size")
 def _size(graph: Graph, x: Value) -> Value:
     return from_entries([graph.simplify(product(shape_of(x)))], [])
 

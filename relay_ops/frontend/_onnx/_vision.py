@@ -59,7 +59,7 @@ def _cubic(distance: Expr, a: float) -> Expr:
     )
 
 
-@converts("Resize", "Upsample", folds=False)
+@converts("Resize", "Upsample")
 def _resize(
     graph: Graph,
     x: Value,
@@ -161,7 +161,7 @@ def _sampled(
     return graph.compute(replaced(shape_of(x), axis, size), element)
 
 
-@converts("NonMaxSuppression", folds=False)
+@converts("NonMaxSuppression")
 def _non_max_suppression(
     graph: Graph,
     boxes: Value,
