@@ -139,6 +139,15 @@ def test_padding_in_a_graph_and_in_a_byte_swapped_table():
 
 
 @pytest.mark.sample
+@pytest.mark.parametrize("option", [{"max_norm": 0.5}, {"scale_grad_by_freq": True}])
+def test_a_compiled_module_keeps_its_gradient(option):
+    ours, theirs = pair("Embedding", **option)
+    for module in torch.compile(ours, backend="aot_eager"), theirs:
+        module(IDS).square().sum().backward()
+    assert_close((ours.weight, ours.weight.grad), (theirs.weight, theirs.weight.grad))
+
+
+@pytest.mark.sample
 def test_the_modules_compile_whole_and_batch():
     ours, theirs = pair("EmbeddingBag", mode="mean", padding_idx=2, include_last_offset=True)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")

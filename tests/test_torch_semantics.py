@@ -94,8 +94,7 @@ def test_a_sparse_buffer(layout):
             self.register_buffer("edges", entries.to_sparse(layout=layout))
 
         def forward(self, x):
-            products = self.edges @ x, torch.sparse.addmm(x, self.edges, x, alpha=2)
-            return products if len(x) > 9 else (*products, x.T @ self.edges)
+            return self.edges @ x, torch.sparse.addmm(x, self.edges, x, alpha=2), x.T @ self.edges
 
     ends = [[3, 0, 3, 3], [1, 2, 0, 1]]
     for nodes in 4, 300_000:  # the larger would take 360 GB as a dense matrix
@@ -104,6 +103,8 @@ def test_a_sparse_buffer(layout):
         torch.testing.assert_close(model(x), layer(x))
     x[3] = INF  # which no entry reads
     assert model(x)[0].isfinite().all()
+    x[3], x[1] = 0, INF  # nor this, from the other side
+    assert model(x)[2].isfinite().all()
 
 
 def test_bfloat16_products_orders_and_nans():

@@ -112,18 +112,26 @@ def _prepared(module: Any, indices: torch.Tensor) -> torch.Tensor:
     """The module's weight, after what `max_norm` and `scale_grad_by_freq` ask for."""
     weight = module.weight
     if module.max_norm is not None:
-        _limit_norms(weight.detach(), indices.unique(), module.max_norm, module.norm_type)
+        _limit_norms(weight, indices, module.max_norm, module.norm_type)
     if module.scale_grad_by_freq and weight.requires_grad and torch.is_grad_enabled():
         if module.sparse:
             raise RuntimeError("scale_grad_by_freq is not supported with sparse gradients")
-        zeros = indices.new_zeros(len(weight), dtype=torch.int64)
-        counts = index_add(zeros, 0, indices.reshape(-1), 1, mode="skip").clamp_(min=1)
-        weight = weight.view_as(weight)
-        weight.register_hook(lambda gradient: gradient / counts[:, None])
+        return _with_gradient_over_counts(weight, indices)
     return weight
 
 
-def _limit_norms(table: torch.Tensor, used: torch.Tensor, limit: float, order: float) -> None:
+@torch.compiler.disable  # a graph would drop the hook
+def _with_gradient_over_counts(weight: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    zeros = indices.new_zeros(len(weight), dtype=torch.int64)
+    counts = index_add(zeros, 0, indices.reshape(-1), 1, mode="skip").clamp_(min=1)
+    weight = weight.view_as(weight)
+    weight.register_hook(lambda gradient: gradient / counts[:, None])
+    return weight
+
+
+@torch.compiler.disable  # a graph that writes to a detached weight gives the weight no gradient
+def _limit_norms(weight: torch.Tensor, indices: torch.Tensor, limit: float, order: float) -> None:
+    table, used = weight.detach(), indices.unique()
     rows = take(table, used, 0, "strict")
     norms = torch.linalg.vector_norm(rows, order, dim=1, keepdim=True)
     limited = torch.where(norms > limit, rows * (limit / (norms + 1e-7)), rows)

@@ -83,13 +83,10 @@ class Sharded(Route):
         firsts = begins.nonzero().view(-1)
         self._piece_bags = take(bags, firsts)
         members, pieces = (x.diff().tolist() for x in (edges, torch.searchsorted(firsts, edges)))
-        flags = (
-            False,
-            weights is not None,
-            wants_gradient(weights),
-            max(learning, Learning.RECORDS) if wants_gradient(weights) else learning,
-        )
-        sent = [_Header(*pair, *flags) for pair in zip(members, pieces, strict=True)]
+        if wants_gradient(weights):
+            learning = max(learning, Learning.RECORDS)
+        flags = False, weights is not None, wants_gradient(weights)
+        sent = [_Header(*pair, *flags, learning) for pair in zip(members, pieces, strict=True)]
         received = _agree(sent, None, table.device, group)
         self._members = members, [header.members for header in received]
         self._pieces = pieces, [header.pieces for header in received]

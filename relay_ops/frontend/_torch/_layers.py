@@ -28,6 +28,8 @@ def _product(context: Context, a: Node, b: Node) -> Node:
     wide = tensors.wide_type(context.dtype)
     if tensors.is_empty([inner]):
         return tensors.full(context, [*batch, rows, columns], 0, wide)
+    if b in context.sparse:
+        return context.sparse[b].after(context, context.agree(a, [rows, shape_of(b)[0]]), wide)
     b = context.agree(b, [*batch, inner, columns])
     if a in context.sparse:
         return context.sparse[a].times(context, b, wide)

@@ -39,3 +39,10 @@ class SparseMatrix(NamedTuple):
         table, weights = (tensors.cast(graph, x, dtype) for x in (other, self.values))
         edges = self.columns, self.rows, self.shape[0]
         return graph.emit(ours.gather_reduce(table, *edges, weights=weights, offsets=self.offsets))
+
+    def after(self, graph: tensors.Graph, other: Node, dtype: str) -> Node:
+        """`other @ self`."""
+        table, weights = (tensors.cast(graph, x, dtype) for x in (other, self.values))
+        columns, edges = tensors.permute(graph, table, [1, 0]), (self.rows, self.columns)
+        sums = graph.emit(ours.gather_reduce(columns, *edges, self.shape[1], weights=weights))
+        return tensors.permute(graph, sums, [1, 0])
