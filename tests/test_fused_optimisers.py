@@ -328,6 +328,7 @@ def test_a_table_that_is_also_a_head(how):
 @pytest.mark.parametrize("how", COPIES)
 def test_shared_memory_stays_shared(how):
     tables = COPIES[how](make()).share_memory()
+    assert all(x.is_shared() for x in (*tables.weights, *tables.accumulators))
     received = pickle.loads(ForkingPickler.dumps(tables))  # as another process would get them
     reference = reference_for(tables)
     for trainer in tables, received:

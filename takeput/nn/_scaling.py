@@ -22,6 +22,7 @@ def pass_looks_scaled() -> bool:
     """Whether the loss is a product, as `scale` makes, while some scaler is in use. It is slow."""
     if not any(root.name() == "MulBackward0" for root in roots_of_pass()):
         return False
+    gc.collect()  # a scaler that is garbage is not in use
     scalers = (x for x in gc.get_objects() if issubclass(type(x), torch.amp.GradScaler))
     return any(has_scaled(scaler) for scaler in scalers)
 

@@ -34,8 +34,7 @@ def check_lookup(module: "EmbeddingTables", tables: list[torch.Tensor]) -> None:
     if is_replica or getattr(module, "_is_fsdp_managed_module", False):
         raise RuntimeError(
             "EmbeddingTables: a fused optimiser would train each rank's copy apart: keep the "
-            "tables outside DistributedDataParallel and FSDP and give them a process_group, "
-            f"{_UNFUSE}"
+            "tables outside DistributedDataParallel and FSDP and give them a process_group"
         )
     for number, table in enumerate(tables):
         if not table.is_leaf or table._backward_hooks:
