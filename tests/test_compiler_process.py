@@ -201,3 +201,31 @@ with pytest.raises(PermissionError, match="needs a C compiler"):
     take("i1")
 """
     cold(MDWE + script)
+
+
+MODEL = """
+from tvm import relax
+import relay_ops
+from tests.support.levels import module_of
+table = relax.const(np.arange(3 << 20, dtype="f4"))
+model = takeput.compile(module_of(lambda _, i: relay_ops.take(table, i), ([2], "int64")))
+"""
+
+
+@sample
+def test_a_model_that_is_saved_to_a_full_disk(cold):
+    script = """
+import resource
+for room in 2000, 6 << 20:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+    with pytest.raises(OSError):
+        model.save("model.so")
+print(sorted(os.listdir()))
+"""
+    assert cold(MODEL + script) == "['cache', 'tmp']\n"
+
+
+@has_mdwe
+@sample
+def test_a_new_model_where_memory_may_not_be_both_written_and_executed(cold):
+    assert cold(MDWE + MODEL + "print(model(np.array([7, 0])))") == "[7. 0.]\n"

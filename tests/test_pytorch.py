@@ -4,6 +4,7 @@ import ast
 import gzip
 import inspect
 import io
+import re
 
 import numpy as np
 import onnxruntime
@@ -460,7 +461,12 @@ def test_pytorchs_private_names_are_used_in_one_module():
             yield from (x for x in parts if x[0] == "_" and x[1] != "_" and x != "_make")
 
     files = (ROOT / "takeput/pytorch").rglob("*.py")
-    assert [x.name for x in files if any(private_names(x.read_text()))] == ["_private.py"]
+    assert [x.name for x in files if any(private_names(x.read_text()))] == ["private.py"]
+    # Elsewhere our own objects have private names too, so only PyTorch's modules are looked at.
+    reaches_in = re.compile(r"\btorch(\.\w+)*(\.| import )_[a-zA-Z]")
+    files = (x for package in ("takeput", "relay_ops") for x in (ROOT / package).rglob("*.py"))
+    found = [str(x.relative_to(ROOT)) for x in files if reaches_in.search(x.read_text())]
+    assert found == ["takeput/pytorch/private.py", "relay_ops/frontend/_torch/_private.py"]
 
 
 def test_a_force_field_trains_as_in_pytorch():

@@ -10,7 +10,7 @@ from functools import partial
 
 from tvm import tirx
 
-from topi.spec import is_float
+from topi.spec import Dim, is_float
 from topi.tir import (
     BLOCK_TERMS,
     FALSE,
@@ -44,7 +44,7 @@ from ..analysis import (
     offset_of,
     size,
 )
-from ._intrinsics import bit_length, keep_rolled, shift_down
+from ._intrinsics import bit_length, keep_rolled, likely, shift_down
 from ._lanes import add_along
 from ._loops import store_at, vectors
 from ._machine import LINE_BYTES, Context
@@ -55,6 +55,7 @@ from ._updates import Updates
 
 _MOST_BLOCKS = 64
 _UPDATES_PER_ROW = 16  # of a block. With fewer, its table costs more than a further thread gains
+_LONGEST_RUN = 512  # then the ids and the values take turns, and both stay prefetched
 _RUN = 64  # updates that are tested for having one destination, as sorted ids mostly do
 
 
@@ -85,9 +86,9 @@ def scatter(updates: Updates) -> None:
     tables = _Tables(updates, pitch, dtype)
     column = ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
 
-    def count(target: Load, updates: int = 1) -> None:
+    def count(target: Load, updates: Dim = 1) -> None:
         place = substitute(offset_of(target), {x.var: i64(0) for x in stage.axes}) + width
-        counted = tables.cells[place] + constant(updates, dtype)
+        counted = tables.cells[place] + i64(updates).astype(dtype)
         code.store(tables.cells, place, counted if stage.combiner == "add" else mark)
 
     def fill(base: Expr, first: Expr, last: Expr) -> None:
@@ -137,9 +138,16 @@ def first_winners(context: Context, step: Step) -> str | None:
 
     def offer(place: Expr, candidate: Expr, value: Expr) -> None:
         best = tirx.reinterpret(wide, cells[place + 1])
-        with code.when(tirx.any(cells[place] < 0, beats(stage.combiner, value, best))):
-            code.store(cells, place, candidate)
-            code.store(cells, place + 1, tirx.reinterpret("int64", value))
+
+        def compare() -> None:
+            with code.when(tirx.any(cells[place] < 0, beats(stage.combiner, value, best))):
+                code.store(cells, place, candidate)
+                code.store(cells, place + 1, tirx.reinterpret("int64", value))
+
+        # As a float, the -1 of an empty row is a NaN, which fails this quick test.
+        loses = value <= best if stage.combiner == "max" else value >= best
+        loses = loses if is_float(dtype) else tirx.all(loses, cells[place] >= 0)
+        code.branch(likely(loses), lambda: None, compare)
 
     def fill(base: Expr, first: Expr, last: Expr) -> None:
         tables.clear(cells, base, i64(-1))
@@ -225,7 +233,7 @@ class _Tables:
 
 
 def _by_runs(
-    updates: Updates, first: Expr, last: Expr, count: Callable[[Load, int], None] | None
+    updates: Updates, first: Expr, last: Expr, count: Callable[[Load, Expr], None] | None
 ) -> None:
     """Applies updates of single elements. A run with one destination is totalled in lanes first."""
     context, code, stage = updates.context, updates.context.code, updates.stage
@@ -239,22 +247,24 @@ def _by_runs(
         begin = code.let("begin", cursor[0])
         firsts = [code.let("index", substitute(raw, {member.var: begin})) for raw in raws]
         is_same = all_of(raw.equal(own) for raw, own in zip(raws, firsts, strict=True))
-        is_run = code.cell("is_run", FALSE)
-        ends_alike = all_of(
-            substitute(is_same, {member.var: begin + x}) for x in (_RUN - 1, _RUN // 2)
-        )
-        with code.when(guarded(begin + _RUN <= last, ends_alike, FALSE)):
-            code.store(is_run, 0, holds_along(code, is_same, member, begin, begin + _RUN))
+        run_end, going = code.cell("run_end", begin), code.cell("going", TRUE)
+        ends = (substitute(is_same, {member.var: run_end[0] + x}) for x in (_RUN - 1, _RUN // 2))
+        has_room = run_end[0] + _RUN <= tirx.min(last, begin + _LONGEST_RUN)
+        with code.repeat_while(guarded(tirx.all(going[0], has_room), all_of(ends), FALSE)):
+            start = code.let("start", run_end[0])
+            code.store(going, 0, holds_along(code, is_same, member, start, start + _RUN))
+            code.store(run_end, 0, start + i64(going[0]) * _RUN)
+        run = code.once("run", run_end[0] - begin)
 
         def as_one() -> None:
             target, _, guard = updates.bound({member.var: begin})
             with code.when(guard):
                 run_total = code.cell("total", target)
-                add_along(context, fold, run_total, stage.value, member.var, begin, begin + _RUN)
+                add_along(context, fold, run_total, stage.value, member.var, begin, begin + run)
                 store_at(code, target, run_total[0], {})
                 if count:
-                    count(target, _RUN)
+                    count(target, run)
 
-        end = code.let("end", tirx.min(begin + _RUN, last))
-        code.branch(is_run[0], as_one, partial(in_order, updates, begin, end))
+        end = code.once("end", tirx.Select(run > 0, begin + run, tirx.min(begin + _RUN, last)))
+        code.branch(run > 0, as_one, partial(in_order, updates, begin, end))
         code.store(cursor, 0, end)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from tvm import tirx
+
 from topi.tir import (
     Expr,
     Load,
@@ -31,12 +33,14 @@ from ..analysis import (
     size,
     stride,
 )
-from ._intrinsics import unfused, wrapping_sum
+from ._intrinsics import likely, unfused, wrapping_sum
 from ._machine import Context
 from ._positions import bind_likely_positions
 from ._prefetch import Upcoming, indexed_loads
 from ._rows import Row
 from ._work import MISS_WORK
+
+_SCALAR_FLOATS = "float32", "float64"
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,10 @@ class Updates:
         combiner = self.stage.combiner
         if combiner == "add" and not self.tail and dtype_of(total).endswith("int64"):
             return wrapping_sum(total, new)
+        if combiner in ("min", "max") and not self.tail and dtype_of(total) in _SCALAR_FLOATS:
+            # One instruction, behind a branch that only a NaN takes.
+            better = tirx.Select(new > total if combiner == "max" else new < total, new, total)
+            return tirx.if_then_else(likely(tirx.Not(tirx.isnan(new))), better, new)
         return combine(combiner, total, unfused(new) if combiner == "add" else new)
 
     def finish(self, total: Expr, count: Expr) -> Expr:

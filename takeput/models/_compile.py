@@ -1,7 +1,8 @@
 """From a model in any of its forms to a CompiledModel."""
 
 import logging
-import os
+import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import tvm
@@ -11,8 +12,9 @@ import schedules
 from relay_ops import frontend
 from relay_ops.pipeline import DEFAULTS, keep_state, link, lower
 from schedules.kernels import PIPELINE, compiling_for
+from topi.tir import collect
 
-from ..runtime import ffi
+from ..runtime import load_from_memory, require_room
 from ._describe import manifest_of
 from ._manifest import Manifest
 from ._model import CompiledModel
@@ -47,15 +49,14 @@ def compile(
     target, source = schedules.resolve_target(target), opened(model)
     scheduled = _schedule(source, target, check_indices, deterministic)
     _log.info("generating code for %d functions", len(scheduled.module.functions))
-    executable = link(scheduled.module, target)
+    executable, weight_bytes = link(scheduled.module, target), _weight_bytes(scheduled.module)
 
     def export(name: str) -> None:
         """Its object files go beside the draft, so that a killed save leaves them nowhere else."""
-        executable.export_library(name, workspace_dir=os.path.dirname(name))
+        require_room(folder := Path(name).parent, weight_bytes)
+        executable.export_library(name, workspace_dir=str(folder))
 
-    compiled = CompiledModel(
-        scheduled.manifest, lambda: ffi.Object.sharing(executable.jit()), export
-    )
+    compiled = CompiledModel(scheduled.manifest, lambda: load_from_memory(executable), export)
     if verify is not None:
         _log.info("comparing with the model's own runtime")
         compare_with_source(compiled, source, verify)
@@ -116,3 +117,8 @@ def _with_defaults(module: tvm.IRModule) -> tvm.IRModule:
     with builder.function("defaults", []):
         builder.emit_func_output([relax.const(x) for x in main.attrs[DEFAULTS]])
     return builder.get()
+
+
+def _weight_bytes(module: tvm.IRModule) -> int:
+    tensors = set(collect(module, tvm.runtime.Tensor))
+    return sum(math.prod(x.shape) * -(-x.dtype.bits // 8) for x in tensors)

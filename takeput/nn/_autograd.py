@@ -1,4 +1,4 @@
-"""Facts about the backward pass that is running. PyTorch has only private names for them."""
+"""Facts about the backward pass that is running."""
 
 import sys
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-_queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+from ..pytorch.private import current_node, current_pass, queue_callback, will_run_node
 
 
 class Request(Enum):
@@ -23,7 +23,7 @@ class Request(Enum):
 
 def request_for(node: Any) -> Request:
     try:
-        is_run = node is not None and torch._C._will_engine_execute_node(node)
+        is_run = node is not None and will_run_node(node)
     except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
         return Request.RETURN
     return Request.ACCUMULATE if is_run else Request.DROP
@@ -54,10 +54,10 @@ def leaves_of_pass() -> list[torch.Tensor]:
 
 def at_end_of_pass(finish: Callable[[list[Any]], None], items: list[Any]) -> None:
     """Calls `finish` once, with all the items of this pass, when it has ended without an error."""
-    key = torch._C._current_graph_task_id(), finish
+    key = current_pass(), finish
     if (waiting := _waiting.get(key)) is None:
         waiting = _waiting[key] = _Waiting(finish)
-        _queue_callback(partial(_queue_callback, waiting.end))  # after everyone else's callbacks
+        queue_callback(partial(queue_callback, waiting.end))  # after everyone else's callbacks
     waiting.items += items
 
 
@@ -69,7 +69,7 @@ class _Waiting:
         self._finish = finish
 
     def end(self) -> None:
-        if (outer_node := torch._C._current_autograd_node()) is None:
+        if (outer_node := current_node()) is None:
             self._finish(self.items)
             return
 

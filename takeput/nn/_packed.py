@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..pytorch.private import local
 from ._shards import Shards
 
 
@@ -71,11 +72,6 @@ def _received(shards: Shards, array: torch.Tensor, parts: list[torch.Tensor]) ->
 
 
 ForkingPickler.register(Packed, Packed._reduce_for_another_process)
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, or else the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def with_own_storage(view: torch.Tensor) -> torch.Tensor:

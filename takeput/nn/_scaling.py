@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..pytorch.private import has_scaled, overflows_of, stored_values
 from ._autograd import leaves_of_pass, roots_of_pass
 
 MISSING_SCALER = (
@@ -27,22 +28,18 @@ def pass_looks_scaled() -> bool:
     return any(has_scaled(scaler) for scaler in scalers)
 
 
-def has_scaled(scaler: Any) -> bool:
-    return getattr(scaler, "_scale", None) is not None
-
-
 def other_gradients_overflowed() -> bool:
     """Whether a parameter of this pass has a gradient for which the scaler will skip its step."""
     leaves = leaves_of_pass()
     gradients = (x.grad for x in leaves if isinstance(x, torch.nn.Parameter) and x.grad is not None)
     # The largest magnitude, since a sum of finite numbers may overflow.
-    stored = (x._values() if x.is_sparse else x for x in gradients)
+    stored = map(stored_values, gradients)
     largest = [torch.linalg.vector_norm(x, torch.inf) for x in stored if x.numel()]
     return not all(x.isfinite() for x in largest)
 
 
 def report(scaler: Any, owner: object, overflowed: bool, device: torch.device) -> None:
     """Records a check as `scaler.step` does, so that `scaler.update` lowers the scale for it."""
-    found = scaler._per_optimizer_states[id(owner)]["found_inf_per_device"]
+    found = overflows_of(scaler, owner)
     if overflowed or not found:
         found[device] = torch.full((), float(overflowed), dtype=torch.float32, device=device)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from topi import spec
 
 from ..arrays import run_unrecorded
+from ..pytorch.private import backward_hooks_of, has_scaled, is_replicated
 from . import _scaling
 from ._autograd import at_end_of_pass
 from ._gradient import Gradient
@@ -27,17 +27,13 @@ _UNFUSE = "or use optimizer=None with one of PyTorch's optimisers"
 
 def check_lookup(module: "EmbeddingTables", tables: list[torch.Tensor]) -> None:
     """Raises if a step from the lookup that is being recorded could not be the right one."""
-    wrapper = DistributedDataParallel._get_active_ddp_module()
-    is_replica = wrapper and not set(map(id, tables)).isdisjoint(
-        map(id, wrapper._module_parameters)
-    )
-    if is_replica or getattr(module, "_is_fsdp_managed_module", False):
+    if is_replicated(module, tables):
         raise RuntimeError(
             "EmbeddingTables: a fused optimiser would train each rank's copy apart: keep the "
             "tables outside DistributedDataParallel and FSDP and give them a process_group"
         )
     for number, table in enumerate(tables):
-        if not table.is_leaf or table._backward_hooks:
+        if not table.is_leaf or backward_hooks_of(table):
             raise RuntimeError(
                 f"EmbeddingTables: table {number} is computed from other tensors or has a gradient "
                 f"hook, which a fused optimiser would bypass: use a plain parameter, {_UNFUSE}"
@@ -111,7 +107,7 @@ class _Step:
                     "as a tied head or a penalty leaves, and a fused optimiser would miss it: "
                     f"read table.detach() there and clear the .grad, {_UNFUSE}"
                 )
-        if self.scaler and not _scaling.has_scaled(self.scaler):
+        if self.scaler and not has_scaled(self.scaler):
             raise RuntimeError(
                 "EmbeddingTables: its grad_scaler has not scaled any loss. A copied or unpickled "
                 "module has a copy of the scaler: set tables.grad_scaler to the one in use"

@@ -15,7 +15,7 @@ from topi.spec import Operator, derivative, is_integer, operands_read, reads_res
 from .. import runtime
 from ..arrays import checked, holder_of, is_same_view, run_unrecorded
 from ..runtime import short_path
-from . import _private
+from . import private
 from ._algebra import TensorAlgebra
 
 
@@ -81,16 +81,16 @@ def _in_place(tracking: Tracking, attributes: tuple[Any, ...]) -> Callable[[Any,
 
     def write(operands: tuple[Any, ...], _: None) -> Any:
         data = operands[0]
-        base = data if _private.base_of(data) is None else _private.base_of(data)
+        base = data if private.base_of(data) is None else private.base_of(data)
         if base.is_leaf and base.requires_grad:  # PyTorch would say so only after the write
             message = "a leaf that needs a gradient cannot be written in place"
             raise RuntimeError(f"{operator.name}: {message}")
         before = (data.clone(), *operands[1:]) if 0 in tracking.saved else operands
-        _private.set_grad_enabled(False)
+        private.set_grad_enabled(False)
         try:
             run_unrecorded(operator, operands, attributes, data, tracking.deterministic)
         finally:
-            _private.set_grad_enabled(True)
+            private.set_grad_enabled(True)
         return attach(before, data)
 
     return write
@@ -148,14 +148,14 @@ def attacher(
     def jvp(ctx: Any, *tangents: torch.Tensor | None) -> torch.Tensor:
         given = {k: x for k, x in zip(inputs, tangents, strict=False) if x is not None}
         # Autograd turns forward mode off here, which would hide this call from an outer jvp.
-        with _private.forward_grad_enabled(True):
+        with private.forward_grad_enabled(True):
             primals = [_primal(x) for x in ctx.saved_tensors]
             of_call = derivative_at(ctx, primals, next(iter(given.values())))
             return of_call.tangent({of_call.call.operands[k]: x for k, x in given.items()})
 
     methods = {x.__name__: staticmethod(x) for x in (forward, backward, jvp)}
     name = operator.name.title().replace("_", "")
-    apply = _private.autograd_function(name, methods, under_transform)
+    apply = private.autograd_function(name, methods, under_transform)
     if inputs == (0,) and not in_place:
         return lambda operands, result: apply(operands[0], (operands, result))
     others = inputs[1:]

@@ -8,7 +8,7 @@ import torch
 from topi import spec
 
 from ..arrays import checked, run
-from . import _private
+from . import private
 from ._algebra import TensorAlgebra
 from ._composites import composed
 from ._schemas import Schema
@@ -42,11 +42,11 @@ def with_batch_axis(
 
 def batched_for_autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     """Autograd's `is_grads_batched` and `vectorize` use an older vmap, which has no rules."""
-    level = _private.legacy_vmap_level()
+    level = private.legacy_vmap_level()
     operands, attributes = schema.split(arguments)
-    is_batched = [isinstance(x, torch.Tensor) and _private.is_legacy_batched(x) for x in operands]
+    is_batched = [isinstance(x, torch.Tensor) and private.is_legacy_batched(x) for x in operands]
     plain = [
-        _private.remove_batch_dim(x, level, 1, 0) if flag else x
+        private.remove_batch_dim(x, level, 1, 0) if flag else x
         for x, flag in zip(operands, is_batched, strict=True)
     ]
 
@@ -54,4 +54,4 @@ def batched_for_autograd(schema: Schema, *arguments: Any, deterministic: bool = 
         return run(schema.operator, operands, attributes, None, deterministic)
 
     result = torch.vmap(example, tuple(0 if flag else None for flag in is_batched))(*plain)
-    return _private.tree_map(lambda x: _private.add_batch_dim(x, 0, level), schema.listed(result))
+    return private.tree_map(lambda x: private.add_batch_dim(x, 0, level), schema.listed(result))

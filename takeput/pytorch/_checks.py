@@ -4,7 +4,7 @@ import torch
 
 from topi.spec import Checks, Dim
 
-from ._private import check_with
+from .private import check_with
 
 
 class TensorChecks(Checks):

@@ -14,9 +14,9 @@ from ..runtime import RECYCLED_BYTES, short_path
 from . import _library, _tracing
 from ._autograd import run_tracked
 from ._checks import TensorChecks
-from ._private import is_eager, is_zero_tensor
 from ._results import large_result
 from ._types import autocast, type_name
+from .private import is_eager, is_zero_tensor, mark_written
 
 
 class TorchHolder(Holder[torch.Tensor]):
@@ -139,4 +139,4 @@ def _assigned(name: str, out: torch.Tensor | None, result: Any) -> Any:
 
 
 TORCH = TorchHolder()
-short_path.accept_tensors(torch, is_eager)
+short_path.accept_tensors(torch, is_eager, mark_written)

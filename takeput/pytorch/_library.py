@@ -9,7 +9,7 @@ import torch
 from topi.spec import Operator, gather, scatter
 
 from ..arrays import checked, run_unrecorded, true_positions
-from . import _batching, _onnx, _private
+from . import _batching, _onnx, private
 from ._autograd import Tracking, attacher
 from ._schemas import SAFE_DEFAULTS, SCHEMAS, Schema
 from ._tracing import needs_derivative
@@ -45,7 +45,7 @@ def _kernel_in_place(schema: Schema, *arguments: Any, deterministic: bool = Fals
 
 
 def _aliases(operand: object, data: torch.Tensor) -> bool:
-    return isinstance(operand, torch.Tensor) and _private.is_alias_of(operand, data)
+    return isinstance(operand, torch.Tensor) and private.is_alias_of(operand, data)
 
 
 def _fake(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
@@ -61,14 +61,14 @@ def _fake_in_place(schema: Schema, *arguments: Any, deterministic: bool = False)
 
 def _autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     operator, (operands, attributes) = schema.operator, schema.split(arguments)
-    if _private.is_exporting_onnx():
+    if private.is_exporting_onnx():
         return schema.listed(_onnx.in_aten(checked(operator, operands, attributes)))
-    with _private.below_autograd():
+    with private.below_autograd():
         result = schema.op(*arguments, deterministic=deterministic)
     if schema.gives_list or not needs_derivative(operands):
         return result
     tracking = Tracking.of(operator, operands, attributes, deterministic)
-    attach = attacher(tracking, both_modes=True, under_transform=_private.are_transforms_active())
+    attach = attacher(tracking, both_modes=True, under_transform=private.are_transforms_active())
     return attach(operands, result)
 
 
@@ -83,16 +83,16 @@ def _by_copy(schema: Schema, *arguments: Any, deterministic: bool = False) -> to
 def _autograd_in_place(
     schema: Schema, *arguments: Any, deterministic: bool = False
 ) -> torch.Tensor:
-    if _private.is_exporting_onnx() or needs_derivative(schema.split(arguments)[0]):
+    if private.is_exporting_onnx() or needs_derivative(schema.split(arguments)[0]):
         return _by_copy(schema, *arguments, deterministic=deterministic)
-    with _private.below_autograd():
+    with private.below_autograd():
         return schema.op_in_place(*arguments, deterministic=deterministic)
 
 
 def _autocast(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     operands, attributes = schema.split(arguments)
     promoted = schema.join(autocast(schema.operator, operands, keep_data=False), attributes)
-    with _private.below_autocast():
+    with private.below_autocast():
         return schema.op(*promoted, deterministic=deterministic)
 
 
@@ -145,9 +145,9 @@ def _some_positions(mask: torch.Tensor) -> torch.Tensor:
 
 
 def _positions_for_autograd(mask: torch.Tensor) -> torch.Tensor:
-    if _private.is_exporting_onnx():
+    if private.is_exporting_onnx():
         return mask.reshape(-1).nonzero().reshape(-1)
-    with _private.below_autograd():
+    with private.below_autograd():
         return torch.ops.takeput.true_positions(mask)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._private import storage_use_count
+from .private import storage_use_count
 
 _MOST_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
 _SLACK = 1.25  # a storage serves results up to this much smaller than itself

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ._private import has_storage, is_eager, is_in_dual_level
+from .private import has_storage, is_eager, is_in_dual_level
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 

@@ -11,7 +11,7 @@ from topi.spec import OPERATORS, Operator
 
 from ..arrays import A, index, index_put, run
 from . import SCHEMAS
-from ._private import allow_in_place
+from .private import allow_in_place
 
 __all__ = ["traced_index", "traced_index_put", "traced_run"]
 

@@ -11,7 +11,7 @@ from ._libraries import (
     use_openmp_threads,
     with_our_threads,
 )
-from ._linker import link, linked
+from ._linker import link, linked, require_room
 from ._results import RECYCLED_BYTES, recycled, release_spare_memory
 from .gpu import device_ids
 
@@ -32,6 +32,7 @@ __all__ = [
     "native",
     "recycled",
     "release_spare_memory",
+    "require_room",
     "share_cores",
     "use_openmp_threads",
     "with_our_threads",

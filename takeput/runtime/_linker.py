@@ -31,15 +31,20 @@ def temporary_folder() -> Iterator[Path | None]:
         yield folder
 
 
+def require_room(folder: Path, data_bytes: int = 0) -> None:
+    """Raises OSError unless an object file fits. LLVM would end the process when a write fails."""
+    with (probe := folder / "room").open("wb") as file:
+        probe.unlink()
+        os.posix_fallocate(file.fileno(), 0, _ROOM_BYTES + data_bytes)
+
+
 def linked(module: Any, folder: Path | None) -> bytes | None:
     """A TVM module as a shared library. None without a C compiler, or without room in `folder`."""
     if folder is None:
         return None
     path = folder / "kernel.so"
     try:
-        with path.open("wb") as file:  # LLVM ends the process when a write fails, so try first
-            os.posix_fallocate(file.fileno(), 0, _ROOM_BYTES)
-        path.unlink()
+        require_room(folder)
         module.export_library(str(path), fcompile=link, workspace_dir=str(folder))
         return path.read_bytes()
     except OSError:

@@ -85,7 +85,9 @@ def remember_autograd(
         recipes[key] = recipe._replace(autograd=autograd)
 
 
-def accept_tensors(torch: ModuleType, is_eager: Callable[[], bool]) -> None:
+def accept_tensors(
+    torch: ModuleType, is_eager: Callable[[], bool], mark_written: Callable[[Any], None]
+) -> None:
     """`is_eager()` is false while PyTorch must see every operator."""
     tensor = torch.Tensor
     _python.is_eager, _python.is_recording = is_eager, torch.is_grad_enabled
@@ -93,7 +95,7 @@ def accept_tensors(torch: ModuleType, is_eager: Callable[[], bool]) -> None:
     _python.is_neg, _python.is_conj = tensor.is_neg, tensor.is_conj
     _python.wants_determinism = torch.are_deterministic_algorithms_enabled
     _python.to_dlpack = torch.utils.dlpack.to_dlpack
-    _python.mark_written = lambda out: torch._C._increment_version((out,))
+    _python.mark_written = mark_written
     if exchange := getattr(tensor, "__dlpack_c_exchange_api__", None):  # since PyTorch 2.10
         _python.torch_exchange = ffi.capsule_pointer(exchange, b"dlpack_exchange_api")
     _python.parameter, _python.tensor = torch.nn.Parameter, tensor

@@ -58,10 +58,11 @@ class QuantizedTable(EncodedTable):
             self._check_file()
         if device not in self._parts:
             import torch
-            from torch.utils._python_dispatch import _disable_current_modes
+
+            from ..pytorch.private import outside_tracers
 
             # These outlive any trace. The warning is that a mapped file is read-only.
-            with _disable_current_modes(), torch.inference_mode(False), warnings.catch_warnings():
+            with outside_tracers(), torch.inference_mode(False), warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)
                 rows = torch.from_numpy(self._rows.reshape(-1)).view(self._rows.shape).to(device)
                 self._parts[device] = self.form.parts(rows, torch.float32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from takeput import arrays
+from takeput.pytorch.private import assert_async
 from topi import spec
 
 from .utils import broadcast
@@ -106,7 +107,7 @@ def in_csr(shape: tuple[int, ...], indptr: Tensor) -> Index:
     length, pointers = shape[dim], indptr.shape[-1]
     is_valid = (indptr.diff() >= 0).all() & ((indptr >= 0) & (indptr <= length)).all()
     if is_traced(indptr):
-        torch._assert_async(is_valid, "indptr must never decrease, and must lie within src")
+        assert_async(is_valid, "indptr must never decrease, and must lie within src")
     elif not is_valid:
         raise ValueError(f"indptr must never decrease, and must lie from 0 to {length}")
     elif indptr.numel() == pointers > 0 and indptr[..., 0] == 0 and indptr[..., -1] == length:

@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch.export import ExportedProgram
 
+from ._private import get_decompositions
 from ._registry import CONVERTERS
 
 aten = torch.ops.aten

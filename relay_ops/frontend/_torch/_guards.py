@@ -7,13 +7,13 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils import _pytree as pytree
 from tvm import tirx
 
 from topi.tir import Expr, collect
 
 from ..._nodes import shape_of
 from ._context import Context, is_tensor
+from ._private import detect_fake_mode, pytree
 from ._symbols import FUNCTIONS, as_expr, translate
 
 _ASSUMED_LEAST = 2  # PyTorch gives every dynamic length this bound, and does not enforce it either
@@ -60,7 +60,7 @@ def _saturated(number: Any) -> Any:
 def _traced_conditions(*programs: torch.export.ExportedProgram) -> Iterator[sympy.Basic]:
     """The ranges, and the guards of tracing, which include those that decompositions add."""
     examples = [x.meta.get("val") for x in programs[-1].graph.find_nodes(op="placeholder")]
-    mode = torch._guards.detect_fake_mode(examples)
+    mode = detect_fake_mode(examples)
     if mode is None or mode.shape_env is None:
         return
     for program in programs:

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from tvm import relax
 
 from ..._lengths import shaped
 from .. import _tensors as tensors
 from ._context import Context, own_copy, type_name
+from ._private import OpOverload, pytree
 from ._registry import CONVERTERS, bind, operator_name
 from ._sparse import SparseMatrix
 from ._symbols import SYMBOLIC
@@ -135,7 +135,7 @@ def _part(results: Sequence[Any], at: int) -> Any:
 def _folds(node: torch.fx.Node, given: Sequence[Any]) -> bool:
     """Whether the node is a constant that is worth working out now, such as a transposed weight."""
     target, results = node.target, pytree.tree_leaves(node.meta.get("val"))
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+    if not isinstance(target, OpOverload) or target.namespace != "aten":
         return False
     if torch.Tag.nondeterministic_seeded in target.tags or "empty" in target.__name__:
         return False

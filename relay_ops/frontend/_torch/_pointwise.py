@@ -4,13 +4,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from topi.spec import is_float, is_one, product
 
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
 from ._context import Context, is_tensor, type_name
+from ._private import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from ._registry import converts
 
 _SAME_NAMES = """abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1

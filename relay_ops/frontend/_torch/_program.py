@@ -8,7 +8,6 @@ import torch
 import tvm
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 from tvm import relax
 
 from topi.spec import Dim
@@ -21,6 +20,7 @@ from . import _guards
 from ._context import Context, own_copy, type_name
 from ._decompositions import decomposed
 from ._interpreter import Interpreter
+from ._private import pytree
 from ._symbols import as_expr, expression_of
 
 _WRITES_STATE = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from ._private import OpOverload, schema_of
+
 Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 
@@ -29,12 +31,12 @@ def converts(names: str) -> Callable[[Converter], Converter]:
 
 
 def operator_name(target: Any) -> str:
-    return str(target) if isinstance(target, torch._ops.OpOverload) else str(target.__name__)
+    return str(target) if isinstance(target, OpOverload) else str(target.__name__)
 
 
 def bind(convert: Callable[..., Any], node: torch.fx.Node) -> tuple[list[Any], dict[str, Any]]:
     """The arguments for `convert`. One that it does not take must be harmless, or the default."""
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return list(node.args), dict(node.kwargs)
     _, *taken = inspect.signature(convert).parameters.values()
     keywords = {x.name for x in taken if x.kind is x.KEYWORD_ONLY}
@@ -42,7 +44,7 @@ def bind(convert: Callable[..., Any], node: torch.fx.Node) -> tuple[list[Any], d
     room = sum(x.kind is x.POSITIONAL_OR_KEYWORD for x in taken)
     args: list[Any] = []
     kwargs = {}
-    for at, declared in enumerate(node.target._schema.arguments):
+    for at, declared in enumerate(schema_of(node.target).arguments):
         name, default = declared.name, declared.default_value
         value = node.args[at] if at < len(node.args) else node.kwargs.get(name, default)
         if name in keywords:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from tvm import tirx
 
 from topi.spec import Dim, is_float, is_one
@@ -13,6 +12,7 @@ from ... import _operators as ours
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
 from ._context import Context
+from ._private import is_contiguous_or_false
 from ._registry import converts
 from ._symbols import expression_of
 
@@ -159,7 +159,7 @@ def _as_strided(
     """Only of a tensor whose elements are its storage, since we keep no storage apart."""
     stored = context.node.args[0].meta["val"]
     is_offset = expression_of(stored.storage_offset()) != 0
-    if is_offset or not torch._prims_common.is_contiguous_or_false(stored):
+    if is_offset or not is_contiguous_or_false(stored):
         raise NotImplementedError("the tensor is a view of other storage")
 
     start = 0 if offset is None else offset

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .. import _private
+from .. import private
 from ._calls import CompiledGraph
 from ._captured import all_nodes, unfused, writes_through_data
 from ._choose import choose
@@ -39,7 +39,7 @@ def compile_graph(
     if writes_through_data(module):  # AOTAutograd would fail, or save other values than eager
         log.info("left a whole graph, because it writes through .data")
         return unfused(module)
-    fused = _private.aot_autograd(
+    fused = private.aot_autograd(
         inference_compiler=compilation.inference,
         partition_fn=compilation.partition,
         fw_compiler=compilation.forward,
@@ -80,21 +80,21 @@ class _Compilation:
     def inference(self, module: GraphModule, _: Sequence[Any]) -> Any:
         prepare(module.graph)
         fused = self._fuse(module, "inference")
-        return _private.boxed(lambda arguments: fused.forward(arguments))
+        return private.boxed(lambda arguments: fused.forward(arguments))
 
     def forward(self, module: GraphModule, _: Sequence[Any]) -> Any:
         fused = self._fuse(module, "forward")
-        return _private.boxed(lambda arguments: fused.forward(arguments))
+        return private.boxed(lambda arguments: fused.forward(arguments))
 
     def backward(self, module: GraphModule, _: Sequence[Any]) -> Any:
-        _private.donate_no_buffers()
+        private.donate_no_buffers()
         fused = self._fuse(module, "backward")
         transformed = TransformedBackward(module, self.limits)
 
         def run(arguments: list[Any]) -> Any:
             return (transformed if transformed.is_needed(arguments) else fused.forward)(arguments)
 
-        return _private.boxed(run)
+        return private.boxed(run)
 
     def _fuse(self, module: GraphModule, title: str) -> GraphModule:
         fused, region_count = fuse(module, self.limits, title)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule
 
-from .._private import base_of, is_eager, is_legacy_batched, retains_graph
+from ..private import base_of, is_eager, is_legacy_batched, retains_graph
 from ._captured import non_parameter_inputs, unfused, written_inputs
 from ._log import log
 

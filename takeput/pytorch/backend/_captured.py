@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from .. import _private
+from .. import private
 
 
 def all_nodes(module: GraphModule) -> list[Node]:
@@ -33,7 +33,7 @@ def non_parameter_inputs(module: GraphModule) -> list[int]:
 
 def writes_through_data(module: GraphModule) -> bool:
     return any(
-        _private.is_data_assignment(x) or (_private.is_data_attribute(x) and _is_written(x))
+        private.is_data_assignment(x) or (private.is_data_attribute(x) and _is_written(x))
         for x in all_nodes(module)
     )
 
@@ -43,11 +43,11 @@ def unfused(module: GraphModule) -> Callable[..., Any]:
     backward_graphs = set()
     for owner in _graph_modules(module):
         for node in list(owner.graph.nodes):
-            if _private.lowers_version(node):  # `set_` would cut a leaf off from its gradient
+            if private.lowers_version(node):  # `set_` would cut a leaf off from its gradient
                 node.args[0].target = _assign_data
                 owner.graph.erase_node(node)
                 owner.recompile()
-            elif _private.is_autograd_function(node):
+            elif private.is_autograd_function(node):
                 backward_graphs.add(attrgetter(node.args[1].target)(owner))
     for backward in backward_graphs:
         _refuse_second_derivative(backward)
@@ -61,7 +61,7 @@ def _graph_modules(module: GraphModule) -> Iterator[GraphModule]:
 def _is_written(node: Node) -> bool:
     value = node.meta.get("example_value")
     is_versioned = isinstance(value, torch.Tensor) and not value.is_inference()
-    return is_versioned and _private.version_of(value) > 0
+    return is_versioned and private.version_of(value) > 0
 
 
 def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._private import is_mutating
+from ..private import is_mutating
 from ._row_ops import (
     RESHAPES,
     DeclinedError,

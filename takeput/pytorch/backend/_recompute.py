@@ -7,7 +7,7 @@ import torch
 from functorch.compile import default_partition  # type: ignore[import-untyped]
 from torch.fx import Graph, GraphModule, Node
 
-from .._private import tree_leaves
+from ..private import tree_leaves
 from ._indexing import read_graph
 from ._plan import MOST_NODES
 from ._prepare import is_on_edges

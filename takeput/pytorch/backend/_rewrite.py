@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from .._private import tree_leaves
+from ..private import tree_leaves
 from ._choose import choose, least_rows
 from ._ids import Lookup
 from ._in_place import overwrite_products

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from .. import _private
+from .. import private
 from ._prepare import is_incoming_gradient
 from ._region import Limits
 from ._rewrite import fuse
@@ -26,10 +26,10 @@ class TransformedBackward:
         self._places = [k for k, x in enumerate(self._inputs) if is_incoming_gradient(x)]
 
     def is_needed(self, arguments: Sequence[Any]) -> bool:
-        if _private.is_in_dual_level():
+        if private.is_in_dual_level():
             return True
         gradients = (arguments[k] for k in self._places)
-        return any(isinstance(x, torch.Tensor) and _private.is_legacy_batched(x) for x in gradients)
+        return any(isinstance(x, torch.Tensor) and private.is_legacy_batched(x) for x in gradients)
 
     def __call__(self, arguments: list[Any]) -> Any:
         fused, passed_on, skipped = self._fixed_part

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch's that this package uses, so that a new release breaks one file.
+"""Every private name of PyTorch's that takeput uses, so that a new release breaks one file.
 
 Each has no public equivalent, or only one that is too slow for a warm call. The compiler's modules
 take seconds to import, so the functions that need them import them.
@@ -15,17 +15,32 @@ import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import Function, forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C  # its stubs leave out several of these names
 tree_leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
-check_with = torch._check_with
+check_with, assert_async = torch._check_with, torch._assert_async
 
 # Tensors and their memory
 
 base_of = attrgetter("_base")  # of a view, or else None
 version_of = attrgetter("_version")
 has_storage, is_alias_of = _C._has_storage, _C._is_alias_of
+
+
+def mark_written(tensor: torch.Tensor) -> None:
+    """As `increment_version`, at the speed that the short path needs."""
+    _C._increment_version((tensor,))
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a sparse tensor that need not be coalesced, or else the tensor itself."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
@@ -53,6 +68,11 @@ def is_eager() -> bool:
         return False
     # Export traces by a function mode. So does `torch.set_default_device`, which is harmless.
     return not (_has_function_modes() and _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH))
+
+
+def outside_tracers() -> AbstractContextManager[Any]:
+    guard: AbstractContextManager[Any] = _python_dispatch._disable_current_modes()
+    return guard
 
 
 def is_in_dual_level() -> bool:
@@ -87,6 +107,10 @@ def is_mutating(operator: Any) -> bool:
 set_grad_enabled = _C._set_grad_enabled  # `no_grad` takes as long as a small kernel
 forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 retains_graph = _C._autograd._get_current_graph_task_keep_graph  # of the running backward pass
+current_pass, current_node = _C._current_graph_task_id, _C._current_autograd_node
+will_run_node = _C._will_engine_execute_node
+queue_callback = torch.autograd.Variable._execution_engine.queue_callback
+backward_hooks_of = attrgetter("_backward_hooks")
 
 
 def autograd_function(
@@ -105,6 +129,27 @@ def autograd_function(
 def _at_one_level(apply: Callable[..., Any], *arguments: Any) -> Any:
     with enable_single_level_autograd_function():
         return apply(*arguments)
+
+
+# Training
+
+
+def is_replicated(module: torch.nn.Module, parameters: list[torch.Tensor]) -> bool:
+    """Whether FSDP, or the DistributedDataParallel that is being called, manages these."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    wrapped = map(id, wrapper._module_parameters if wrapper else ())
+    is_wrapped = not set(map(id, parameters)).isdisjoint(wrapped)
+    return is_wrapped or bool(getattr(module, "_is_fsdp_managed_module", False))
+
+
+def has_scaled(scaler: Any) -> bool:
+    return getattr(scaler, "_scale", None) is not None
+
+
+def overflows_of(scaler: Any, optimizer: object) -> dict[torch.device, torch.Tensor]:
+    """The flags for which `scaler.update` lowers the scale."""
+    flags: dict[Any, Any] = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    return flags
 
 
 # torch.compile
