@@ -77,7 +77,8 @@ def test_tvms_own_pipeline_takes_a_scheduled_function(name):
     kernel(*arrays, out)
     np.testing.assert_array_equal(out, expected)
     allocations = kernel.mod.inspect_source("ll").count("load ptr, ptr @__TVMBackendAllocWorkspace")
-    assert allocations == (2 if name == "scatter" else 0)  # a sort's arrays, and no local ones
+    # The arrays of a sort and of a hub's parts, and no local ones.
+    assert allocations == {"scatter": 5, "bags": 2}.get(name, 0)
 
 
 def test_hand_written_loops_and_unknown_targets():
@@ -154,6 +155,20 @@ def test_the_strategy_that_a_scatter_takes(name, rng, capfd):
         kernel(a, ids, updates, out)
         assert capfd.readouterr().out.splitlines() == strategies
         np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("groups", "strategies"),
+    [(100, ["private tables"]), (9_000, ["spills", "owners"]), (70_000, ["groups"])],
+)
+def test_the_strategy_that_a_total_takes(groups, strategies, rng, capfd):
+    values, ids = rng.integers(0, 9, (90_000, 32)).astype("f4"), rng.integers(0, groups, 90_000)
+    kernel = announcing(lambda o, v, i: o.segment_reduce(v, i, groups), [ROWS, IDS])
+    out, expected = np.empty((groups, 32), "f4"), np.zeros((groups, 32), "f4")
+    kernel(values, ids, out)
+    assert capfd.readouterr().out.splitlines() == strategies
+    np.add.at(expected, ids, values)
+    np.testing.assert_array_equal(out, expected)
 
 
 op = relax.op

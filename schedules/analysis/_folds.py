@@ -15,14 +15,18 @@ from topi.tir import (
     combine,
     dtype_of,
     equal,
+    i64,
     identity,
     is_call,
+    positions,
+    product,
     rewrite,
     substitute,
     uses,
 )
 
-from ._stages import Reduce
+from ._accesses import count, offset_of
+from ._stages import Axes, Reduce, loads
 
 Merge = Callable[[Expr, Expr], Expr]
 _COMBINERS = ("add", "mul", "max", "min")
@@ -71,6 +75,16 @@ class Fold:
                     if equal(merge(stage.total, term), step):
                         return Fold(stage, name, merge, term, in_order)
         return None
+
+    def most_terms(self, columns: Axes) -> Expr:
+        """How many terms all rows have at most, if no two of them read the same element."""
+        members = [axis.var for axis in self.stage.over]
+        for load in loads([*(index.raw for index in positions(self.term)), self.term]):
+            offset = offset_of(load)
+            if any(uses(offset, var) for var in members) and not positions(offset):
+                width = product(axis.extent for axis in columns if uses(offset, axis.var))
+                return tirx.truncdiv(count(load.source), tirx.max(width, 1))
+        return i64(0)
 
     def finished(self, finish: Expr, total: Expr) -> Expr:
         """`finish` of a total that may be wider than the stage's. A mean then rounds only once."""

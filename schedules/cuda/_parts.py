@@ -15,14 +15,12 @@ from topi.tir import (
     dtype_of,
     guarded,
     i64,
-    positions,
-    product,
     ravel_index,
     substitute,
     uses,
 )
 
-from ..analysis import Axes, Fold, Values, count, loads, offset_of, size
+from ..analysis import Axes, Fold, Values, loads, size
 from . import _atomics, _runtime
 from ._device import RESIDENT_THREADS, Device, Variant, ceiling, each_item
 from ._walk import walk
@@ -48,7 +46,7 @@ class Parts:
         self._columns = tuple(axis for axis in stage.axes if axis not in self._rows)
         self.is_ragged = bool(self._rows or loads(self._length))
         if self.is_ragged:
-            terms = _terms_of_disjoint_rows(fold, self._columns) if terms is None else terms
+            terms = fold.most_terms(self._columns) if terms is None else terms
             # Each long row may round up by one part.
             slots = ceiling(terms, self._part_terms) + tirx.truncdiv(terms, self._longest)
             self.are_needed = terms > self._longest
@@ -165,17 +163,6 @@ class Parts:
             code.store(own, 0, leader)
             code.store(span, 0, reach)
         return is_last[0] != 0
-
-
-def _terms_of_disjoint_rows(fold: Fold, columns: Axes) -> Expr:
-    """How many terms all rows have at most, if no two of them read the same element."""
-    members = [axis.var for axis in fold.stage.over]
-    for load in loads([*(index.raw for index in positions(fold.term)), fold.term]):
-        offset = offset_of(load)
-        if any(uses(offset, var) for var in members) and not positions(offset):
-            width = product(axis.extent for axis in columns if uses(offset, axis.var))
-            return tirx.truncdiv(count(load.source), tirx.max(width, 1))
-    return i64(0)
 
 
 def _stored_as(dtype: str) -> str:

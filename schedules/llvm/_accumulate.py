@@ -8,9 +8,9 @@ from tvm import tirx
 from topi.tir import FALSE, TRUE, Expr, Load, dtype_of, i64, variable
 
 from ..analysis import Accumulate, Axis, Map, Scatter, Step, size
-from . import _gather, _grouped, _private, _scatter
+from . import _gather, _grouped, _scatter
 from ._machine import Context
-from ._scatter import Strategy, run_first
+from ._scatter import PRIVATE_TABLES, Strategy, run_first
 from ._updates import Updates
 
 # Scratch for every element is then cheaper than a sort, and still grows only with the updates.
@@ -23,15 +23,15 @@ def accumulate(context: Context, step: Step) -> str | None:
         return None
     updates = Updates.of(context, step)
     strategies = (
-        Strategy("private tables", _private.applies, _private.scatter),
+        PRIVATE_TABLES,
         Strategy("dense totals", _is_dense, _in_dense_totals),
         Strategy("groups", lambda updates: TRUE, partial(_grouped.scatter, has_threads=False)),
     )
     # A min or max comes as one stage only where private tables take it.
-    is_extreme = step.stage.combiner in ("min", "max")
-    run_first(
-        updates, [strategies[0]._replace(applies=lambda _: TRUE)] if is_extreme else strategies
-    )
+    if step.stage.combiner in ("min", "max"):
+        PRIVATE_TABLES.scatter(updates)
+    else:
+        run_first(updates, strategies)
     return "accumulate rows" if updates.tail else "accumulate elements"
 
 

@@ -48,13 +48,15 @@ from ._intrinsics import bit_length, keep_rolled, likely, shift_down
 from ._lanes import add_along
 from ._loops import store_at, vectors
 from ._machine import LINE_BYTES, Context
-from ._positions import holds_along
+from ._positions import INDEX_BLOCK, holds_along
+from ._prefetch import prefetch_streams
 from ._serial import in_order
 from ._threads import Share, share_out, threads_if
 from ._updates import Updates
 
-_MOST_BLOCKS = 64
-_UPDATES_PER_ROW = 16  # of a block. With fewer, its table costs more than a further thread gains
+_MOST_BLOCKS, _FEW_BLOCKS = 64, 8
+# Of a block, for each of the two. With fewer, its table costs more than a further thread gains.
+_UPDATES_PER_ROW = 256, 16
 _LONGEST_RUN = 512  # then the ids and the values take turns, and both stay prefetched
 _RUN = 64  # updates that are tested for having one destination, as sorted ids mostly do
 
@@ -151,14 +153,16 @@ def first_winners(context: Context, step: Step) -> str | None:
 
     def fill(base: Expr, first: Expr, last: Expr) -> None:
         tables.clear(cells, base, i64(-1))
-        into_table = replace(stage, target=cells[base + 2 * updates.row_number])
-        with code.between("member", first, last) as own:
-            keep_rolled(code)
-            target, value, guard = replace(updates, stage=into_table).bound({member.var: own})
-            with code.when(guard):
-                offer(
-                    code.let("place", offset_of(target)), own, code.let("value", value.astype(wide))
-                )
+        target = cells[base + 2 * updates.row_number]
+        into_table = replace(stage, target=target, value=member.var)
+
+        def apply(target: Load, candidate: Expr) -> None:
+            value = substitute(stage.value, {member.var: candidate}).astype(wide)
+            offer(code.let("place", offset_of(target)), candidate, code.let("value", value))
+
+        in_order(
+            replace(updates, stage=into_table, instead=apply, streams=(stage.value,)), first, last
+        )
 
     def merge(into: Expr, other: Expr) -> None:
         with code.when(tirx.all((into & 1).equal(0), cells[other] >= 0)):
@@ -178,7 +182,8 @@ class _Tables:
         context = self._context = updates.context
         code, count, rows = context.code, size(updates.outer), updates.row_count
         self._count, self._rows, self._pitch = count, rows, pitch
-        most = tirx.min(tirx.truncdiv(count, tirx.max(rows * _UPDATES_PER_ROW, 1)), _MOST_BLOCKS)
+        many, some = (tirx.truncdiv(count, tirx.max(rows * x, 1)) for x in _UPDATES_PER_ROW)
+        most = tirx.max(tirx.min(many, _MOST_BLOCKS), tirx.min(some, _FEW_BLOCKS))
         most = tirx.min(
             most, tirx.truncdiv(2 * updates.work, max(context.thresholds.parallel_work, 1))
         )
@@ -252,6 +257,8 @@ def _by_runs(
         has_room = run_end[0] + _RUN <= tirx.min(last, begin + _LONGEST_RUN)
         with code.repeat_while(guarded(tirx.all(going[0], has_room), all_of(ends), FALSE)):
             start = code.let("start", run_end[0])
+            with code.unrolled("line", _RUN // INDEX_BLOCK) as line:
+                prefetch_streams(context, updates.parts, member.var, start + line * INDEX_BLOCK)
             code.store(going, 0, holds_along(code, is_same, member, start, start + _RUN))
             code.store(run_end, 0, start + i64(going[0]) * _RUN)
         run = code.once("run", run_end[0] - begin)

@@ -48,12 +48,14 @@ class Strategy(NamedTuple):
     scatter: Callable[[Updates], None]
 
 
+PRIVATE_TABLES = Strategy("private tables", _private.applies, _private.scatter)
+
+
 def scatter(context: Context, step: Step) -> str | None:
     if not isinstance(step.stage, Scatter):
         return None
     updates = Updates.of(context, step)
-    private = Strategy("private tables", _private.applies, _private.scatter)
-    run_first(updates, [private, Strategy("in place", lambda _: TRUE, apply_all)])
+    run_first(updates, [PRIVATE_TABLES], apply_all)
     return "scatter rows" if updates.tail else "scatter elements"
 
 
@@ -93,15 +95,22 @@ def _accurately(updates: Updates) -> None:
     run_first(updates, [by_sorting, Strategy("spills", lambda _: TRUE, spill)])
 
 
-def run_first(updates: Updates, strategies: Sequence[Strategy]) -> None:
+def run_first(
+    updates: Updates,
+    strategies: Sequence[Strategy],
+    otherwise: Callable[[Updates], None] | None = None,
+) -> None:
     """Run the first strategy that applies."""
+    if not strategies and otherwise:
+        otherwise(updates)
+        return
     code, (first, *others) = updates.context.code, strategies
 
     def run() -> None:
         with code.attribute(STRATEGY, StringImm(first.name)):
             first.scatter(updates)
 
-    code.branch(first.applies(updates), run, lambda: run_first(updates, others))
+    code.branch(first.applies(updates), run, lambda: run_first(updates, others, otherwise))
 
 
 def _is_worth_dividing(updates: Updates) -> Expr:

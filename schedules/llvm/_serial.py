@@ -52,7 +52,7 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
 
     with code.repeat_while(tirx.all(going[0], done[0] + INDEX_BLOCK <= last)):
         start = code.let("start", done[0])
-        prefetch_streams(updates.context, parts, run.var, start)
+        prefetch_streams(updates.context, [*parts, *updates.streams], run.var, start)
         targets = indexed_loads([updates.stage.target])
         with code.when(beyond_cache(updates.context, targets)):
             later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - INDEX_BLOCK))

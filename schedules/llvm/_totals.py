@@ -119,10 +119,11 @@ class Totals:
     def run(self, has_threads: bool = False) -> None:
         """`has_threads` is for a caller that has already found the work large."""
         code, row = self.context.code, size((*self.heads, self.column))
-        slots = code.once("slots", self._slots)
+        slots = self._slots
         parts = code.array("parts", slots * row, _stored_as(self.stage.total), "global")
         # A long group's first slot names it. Its other parts follow.
         owners = code.array("owners", slots, "int64", "global")
+        slots = code.once("slots", slots)
         with code.loop("slot", slots) as slot:
             keep_rolled(code)
             code.store(owners, slot, i64(-1))
@@ -337,10 +338,12 @@ class Totals:
     def _slots(self) -> Expr:
         """One for each part's worth of members, as no part has fewer."""
         terms = self.context.thresholds.part_terms
-        longest = size(self.stage.over) if self._is_dense else self._members
-        if self.fold.in_order or is_constant(longest >= 2 * terms, 0):
+        longest, members = size(self.stage.over), self._members
+        if self.start is not None:  # from lengths alone: TVM's own pipeline hoists scratch
+            longest = members = self.fold.most_terms((*self.heads, self.column))
+        if self.fold.in_order or not (self._is_dense or self.start is not None):
             return i64(0)
-        return guarded(longest >= 2 * terms, shift_down(self._members, terms), i64(0))
+        return shift_down(members, terms) * i64(longest >= 2 * terms)
 
     def _first_slot(self, group: Expr) -> Expr:
         return shift_down(self._members_before(group), self.context.thresholds.part_terms)

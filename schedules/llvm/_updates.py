@@ -54,6 +54,9 @@ class Updates:
     row_count: Expr
     target_in_row: Callable[[Expr], Load]
     after: Callable[[Load], None] | None = None  # is given each update's target, once it is applied
+    # Is given each element's target and value, in place of combining them. It also reads `streams`.
+    instead: Callable[[Load, Expr], None] | None = None
+    streams: tuple[Expr, ...] = ()
 
     @staticmethod
     def of(context: Context, step: Step) -> "Updates":
@@ -136,6 +139,8 @@ class Updates:
                 replaces = self.stage.combiner == "update"
                 write = partial(Row.write, combine=None if replaces else self.combined)
                 self.each_row(target, value, upcoming, write)
+            elif self.instead:
+                self.instead(target, value)
             else:
                 upcoming.prefetch({})
                 code.store(target.source, offset_of(target), self.combined(target, value))

@@ -120,5 +120,9 @@ def _with_defaults(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _weight_bytes(module: tvm.IRModule) -> int:
-    tensors = set(collect(module, tvm.runtime.Tensor))
-    return sum(math.prod(x.shape) * -(-x.dtype.bits // 8) for x in tensors)
+    tensors = {x.value for x in collect(module, tvm.ir.GenericConst)}
+    return sum(
+        math.prod(x.shape) * -(-x.dtype.bits // 8)
+        for x in tensors
+        if isinstance(x, tvm.runtime.Tensor)
+    )
