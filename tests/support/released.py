@@ -52,6 +52,22 @@ def every_operator(ops, a, index, rows, spread, mask):
     ]
 
 
+NARROW_INPUTS = [np.uint8([[200, 1], [200, 1], [200, 2]]), np.array([0, 0, 0])]
+
+
+def narrow_totals(ops, table, ids):
+    """The releases gave each of these the type of `table`."""
+    return [
+        total
+        for reduce in ("sum", "mean")
+        for total in (
+            ops.segment_reduce(table, ids, 1, reduce),
+            ops.gather_reduce(table, ids, ids, 1, reduce),
+            ops.embedding_bag(table, ids, [0], reduce),
+        )
+    ]
+
+
 def signatures():
     """Each public callable's parameters, and each command's, as [name, kind, default]."""
     found = {}
