@@ -39,6 +39,7 @@ class BagAttrs(Attrs):
     has_weights: bool = False
     padding_idx: int | None = None
     include_last_offset: bool = False
+    keep_dtype: bool = True  # as in the modules that were saved without this field
 
 
 @py_class("takeput.KeyAttrs", structural_eq="tree")

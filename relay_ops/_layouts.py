@@ -18,7 +18,10 @@ Lister = Callable[[spec.Tensor], spec.Tensor]  # the positions of a mask's true 
 
 
 class Layout:
-    """Serves any operator."""
+    """Serves any operator. A saved call lacks the arguments that its operator has gained since."""
+
+    def __init__(self, operator: spec.Operator) -> None:
+        self._operator = operator
 
     def pack(self, operands: Sequence[Any], attributes: Attributes) -> tuple[Sequence[Any], Any]:
         absent = [position for position, operand in enumerate(operands) if operand is None]
@@ -28,10 +31,13 @@ class Layout:
         operands = list(arguments)
         for position in attrs.absent:
             operands.insert(position, None)
-        return operands
+        roles = self._operator.roles.values()
+        gained = 0 if spec.Role.INDEX_LIST in roles else len(roles) - len(operands)
+        return operands + [None] * gained
 
     def attribute(self, attrs: Any, name: str) -> Any:
-        return attrs.values[name]
+        default = self._operator.signature.parameters[name].default
+        return attrs.values.get(name, spec.SAVED_DEFAULTS.get(name, default))
 
     def list_masks(
         self, operands: list[Any], attributes: Attributes, positions: Lister
@@ -86,9 +92,6 @@ class _Keyed(_Fields):
 
     attrs_class = KeyAttrs
 
-    def __init__(self, operator: spec.Operator) -> None:
-        self._operator = operator
-
     def list_masks(
         self, operands: list[Any], attributes: Attributes, positions: Lister
     ) -> tuple[list[Any], Attributes]:
@@ -104,17 +107,17 @@ class _Keyed(_Fields):
         return [a, *arguments, *values], {**attributes, "form": form}
 
 
-_RELEASED: dict[spec.Operator, Layout] = {
-    **dict.fromkeys((spec.take, spec.take_along_axis, spec.gather_elements), _Take()),
-    spec.gather_nd: _Take(),
-    spec.embedding_bag: _Bags(),
-    spec.index: _Keyed(spec.index),
-    spec.index_put: _Keyed(spec.index_put),
-    **dict.fromkeys((spec.put, spec.scatter_elements, spec.scatter_nd), _Fields()),
-    **dict.fromkeys((spec.index_add, spec.index_copy, spec.index_fill), _Fields()),
-    spec.index_reduce: _Fields(),
+_RELEASED: dict[spec.Operator, type[Layout]] = {
+    **dict.fromkeys((spec.take, spec.take_along_axis, spec.gather_elements), _Take),
+    spec.gather_nd: _Take,
+    spec.embedding_bag: _Bags,
+    spec.index: _Keyed,
+    spec.index_put: _Keyed,
+    **dict.fromkeys((spec.put, spec.scatter_elements, spec.scatter_nd), _Fields),
+    **dict.fromkeys((spec.index_add, spec.index_copy, spec.index_fill), _Fields),
+    spec.index_reduce: _Fields,
 }
 
 
 def layout_of(operator: spec.Operator) -> Layout:
-    return _RELEASED.get(operator, Layout())
+    return _RELEASED.get(operator, Layout)(operator)

@@ -56,7 +56,7 @@ def _legalize(operator: spec.Operator, builder: Builder, call: CallNode) -> Node
 
 def _pattern(plan: spec.Plan) -> Pattern:
     """A write counts as a reduction: it may take in its producers, but not its readers."""
-    if isinstance(plan, spec.Helper | spec.RowUpdate | spec.Softmax):
+    if isinstance(plan, spec.Helper | spec.RowUpdate | spec.Softmax | spec.Statistic):
         return Pattern.OPAQUE
     is_read = isinstance(plan, spec.Read | spec.QuantizedRead)
     return Pattern.INJECTIVE if is_read else Pattern.REDUCTION

@@ -13,7 +13,9 @@ import json
 import pickle
 import platform
 import re
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ import takeput
 
 from .support.levels import assert_same, compile_module
 from .support.processes import ROOT
-from .support.released import INPUTS, every_operator, signatures
+from .support.released import INPUTS, NARROW_INPUTS, every_operator, narrow_totals, signatures
 
 SAVED = Path(__file__).parent / "saved"
 RELEASES = {
@@ -190,6 +192,49 @@ def test_embedding_tables_resume_training(name):
 def test_a_module_of_format_1(stage):
     module = tvm.ir.load_json(unpacked(f"module-format-1-{stage}.json").decode())
     assert_released_outputs(compile_module(module)(*INPUTS))
+
+
+def exported_narrow_totals():
+    return torch.export.load(io.BytesIO(unpacked("exported-narrow-totals.pt2")))
+
+
+def run_saved_module(_):
+    module = tvm.ir.load_json(unpacked("module-narrow-totals.json").decode())
+    return compile_module(module)(*NARROW_INPUTS)
+
+
+def run_saved_model(folder):
+    return loaded_and_saved_again("model-narrow-totals.so", folder)[1](*NARROW_INPUTS)
+
+
+def run_saved_program(_):
+    return exported_narrow_totals().module()(*map(torch.tensor, NARROW_INPUTS))
+
+
+def run_imported_program(_):
+    return takeput.compile(exported_narrow_totals())(*NARROW_INPUTS)
+
+
+def run_upgraded_calls(_):
+    names = "segment_reduce", "gather_reduce", "embedding_bag"
+    ops = SimpleNamespace(**{x: partial(getattr(takeput, x), keep_dtype=True) for x in names})
+    return narrow_totals(ops, *NARROW_INPUTS)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        run_saved_module,
+        pytest.param(run_saved_model, marks=needs_x86),
+        run_saved_program,
+        pytest.param(run_imported_program, marks=pytest.mark.sample),
+        run_upgraded_calls,
+    ],
+)
+def test_saved_totals_keep_their_types(run, tmp_path):
+    expected = np.uint8([[[88, 4]], [[88, 3]], [[88, 3]], *[[[200, 1]]] * 3])
+    for total, released in zip(run(tmp_path), expected, strict=True):
+        assert_same(np.asarray(total), released)
 
 
 def test_a_differentiated_module_of_format_1():

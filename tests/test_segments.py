@@ -57,6 +57,7 @@ def given(ids, count, mode, grouped):
 
 
 def reduced(rows, places, count, reduce):
+    rows = rows.astype(getattr(np, reduce)(np.ones(1, rows.dtype)).dtype)
     start = np.full((count, *rows.shape[1:]), reduce == "prod", rows.dtype)
     return reference.scatter(start, zip(zip(places), rows, strict=True), REDUCTIONS[reduce], False)
 
@@ -405,9 +406,9 @@ def test_segments_from_offsets():
     ],
 )
 def test_a_grouping_is_checked(order, offsets, error):
-    operands = np.ones((5, 2), np.float32), IDS, 3, np.array(order), np.array(offsets)
+    operands = np.ones((5, 2), np.float32), IDS, 3, np.array(order), np.array(offsets), None
     with pytest.raises(error, match="segment_reduce"):
-        run(spec.segment_reduce, operands, ("sum", 0, "strict"))
+        run(spec.segment_reduce, operands, ("sum", 0, "strict", 0, False))
 
 
 ONES = np.ones((5, 2), np.float32)
@@ -423,7 +424,6 @@ ONES = np.ones((5, 2), np.float32)
         (lambda: takeput.segment_reduce(ONES, IDS[1:]), ValueError, "there are 4 segment ids"),
         (lambda: takeput.segment_reduce(ONES, IDS / 2), TypeError, "integer type"),
         (lambda: takeput.segment_reduce(ONES, IDS, 3, "median"), ValueError, "unknown reduce"),
-        (lambda: takeput.segment_reduce(ONES > 0, IDS, 3, "mean"), TypeError, "no mean"),
         (lambda: takeput.segment_reduce(ONES, IDS, axis=2), IndexError, "axis 2"),
         (lambda: takeput.segment_reduce(ONES, Segments(IDS), 4), ValueError, "num_segments=3"),
         (lambda: takeput.segment_reduce(ONES, Segments(IDS, 2, "skip")), ValueError, "'skip'"),

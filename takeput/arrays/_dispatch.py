@@ -80,14 +80,14 @@ def _check_destination(holder: Holder[Any], call: Call, out: Array) -> bool:
     In place, any further results overwrite the operands that they update.
     """
     name, data, (result, *further) = call.operator.name, call.operands[0], call.plan.results
-    check_out(name, holder, out, result.shape, data.value)
+    check_out(name, holder, out, result.shape, result.dtype)
     in_place = is_same_view(holder, out, data.value) and result.updates is data
     written: list[tuple[Tensor | None, Array]] = [(data if in_place else None, out)]
     for other in further:
         if not in_place or other.updates is None:
             raise ValueError(f"{name}: with several results, out can only be the updated array")
         written.append((other.updates, other.updates.value))
-        check_out(name, holder, other.updates.value, other.shape, data.value)
+        check_out(name, holder, other.updates.value, other.shape, other.dtype)
     labelled = zip(call.operator.labels(len(call.operands)), call.operands, strict=True)
     for (label, operand), (updated, array) in product(labelled, written):
         if isinstance(operand, Tensor) and operand is not updated:
@@ -111,7 +111,7 @@ def _run_checked(
     if not (moves and holder is NUMPY) and not all(map(holder.is_plain, arrays)):
         return on_plain_copies(run_unrecorded, holder, call, out, in_place, deterministic)
     data = operands[0]
-    if out is not None and out.dtype != data.dtype:
+    if moves and out is not None and out.dtype != data.dtype:
         out[...] = again(operands, None)  # the other byte order
         return out
     launch = Launch(holder, call, out, in_place, deterministic)

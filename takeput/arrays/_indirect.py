@@ -36,11 +36,15 @@ def on_plain_copies(
         return run(call.operator, (plain(data), *others), attributes, out, deterministic)
     result = run(call.operator, (plain(data), *others), attributes, None, deterministic)
     if out is None:
-        return (
-            holder.cast(result, data) if plan.results[0].dtype == call.operands[0].dtype else result
-        )
+        return _like_data(holder, call, result)
     out[...] = result
     return out
+
+
+def _like_data(holder: Holder[Any], call: Call, result: Any) -> Any:
+    """A result of the data's type gets the data's byte order too."""
+    data = call.operands[0]
+    return holder.cast(result, data.value) if call.plan.results[0].dtype == data.dtype else result
 
 
 def _write_touched(run: Run, plan: Write, data: np.ndarray) -> np.ndarray:
@@ -63,7 +67,7 @@ def _write_touched(run: Run, plan: Write, data: np.ndarray) -> np.ndarray:
 
 
 def _bags_of_touched(run: Run, call: Call, table: np.ndarray, others: list[Any], out: Any) -> Any:
-    reduce, mode, padding, has_last_offset = call.attributes.values()
+    reduce, mode, padding, *options = call.attributes.values()
     indices, *rest = others
     rows = np.broadcast_to(np.int8(0), len(table))
     found = run(spec.positions, (rows, indices), ("flat", mode))
@@ -73,10 +77,10 @@ def _bags_of_touched(run: Run, call: Call, table: np.ndarray, others: list[Any],
         slots[slots < 0] = len(part)
     if padding is not None:
         padding = next(iter(np.flatnonzero(touched == padding % len(table)).tolist()), None)
-    attributes = reduce, mode if mode == "fill" else "skip", padding, has_last_offset
+    attributes = reduce, mode if mode == "fill" else "skip", padding, *options
     result = run(call.operator, (part, slots, *rest), attributes)
     if out is None:
-        return NUMPY.cast(result, table)
+        return _like_data(NUMPY, call, result)
     out[...] = result
     return out
 

@@ -99,7 +99,7 @@ def _refuse_before_copying(
     name, view = "index_put", view_of("index_put", holder, data, key, key.window)
     values = as_values(name, values, holder, data)
     call = checked(spec.index_put, (view, *key.arguments, values), (key.form, accumulate))
-    check_out(name, holder, out, data.shape, data)
+    check_out(name, holder, out, data.shape, holder.dtype_name(data))
     for label, operand in ("a", data), ("values", values), *(("key", x) for x in key.arguments):
         if isinstance(operand, holder.type):
             refuse_overlap(name, holder, out, operand, label)

@@ -43,6 +43,9 @@ class Launch:
             offsets = [n for x in (*moved, out) if self._is_array(x) for n in self._offsets(x)]
             word = math.gcd(_WIDEST_WORD, self.data.itemsize, *offsets)
             self.kernel_dtype, self.words = f"int{8 * word}", self.data.itemsize // word
+        self.result_dtype = call.plan.results[0].dtype
+        has_own_type = self.result_dtype != self.dtype  # then it has 64 bits
+        self.kernel_result_dtype = self.result_dtype if has_own_type else self.kernel_dtype
 
     def takes(self, value: Any) -> bool:
         """Whether an operand of the data's type is stored as the kernel expects."""
@@ -52,7 +55,7 @@ class Launch:
 
     def run(self, given_attributes: tuple[Any, ...]) -> Any:
         holder, plan, out = self.holder, self.call.plan, self.out
-        result_dtype = plan.results[0].dtype
+        result_dtype, result_type = self.result_dtype, self.kernel_result_dtype
         new_small, new_any = holder.allocators(result_dtype, self.data)
         itemsize = self.data.itemsize if result_dtype == self.dtype else _WIDEST_WORD
         new = partial(_new_result, self.call.operator.name, self.device, itemsize, new_any)
@@ -61,8 +64,8 @@ class Launch:
             return results[0]
         key = self._key()
         kernel = runtime.kernels.get(key)
-        result_type = self.kernel_dtype if result_dtype == self.dtype else result_dtype
-        pack = packer(self.dtype, plan.only_moves) if self.dtype in ARITHMETIC_TYPES else None
+        number_type = result_dtype if Role.FILL in self.roles else self.dtype
+        pack = packer(number_type, plan.only_moves) if number_type in ARITHMETIC_TYPES else None
         arguments = [
             self._argument(x, kind, role, pack)
             for x, kind, role in zip(self.operands, key.operands, self.roles, strict=True)
@@ -94,7 +97,7 @@ class Launch:
             call.operator.name,
             tuple(call.attributes.values()),
             tuple(map(self._kind, call.operands, self.roles)),
-            self._layout(self.out, self.kernel_dtype, Role.DATA) if apart else None,
+            self._layout(self.out, self.kernel_result_dtype, Role.DATA) if apart else None,
             self.in_place,
             self.words,
             target,
@@ -109,6 +112,8 @@ class Launch:
             return self._layout(operand.value, dtype, role)
         if operand is None:
             return None
+        if role is Role.FILL:
+            return Scalar(self.result_dtype)
         return Scalar(self.kernel_dtype if role.has_data_type else "int64")
 
     def _layout(self, array: Any, dtype: str, role: Role) -> Layout:
@@ -144,7 +149,7 @@ class Launch:
     ) -> ffi.DLTensor | int:
         if isinstance(kind, Layout):
             return self._lend(operand, kind.dtype, self.words if role.has_data_type else 1)
-        if pack and role.has_data_type:
+        if pack and role.holds_elements:
             return int.from_bytes(pack(operand), "little", signed=True)
         return int(operand)
 
@@ -164,8 +169,8 @@ class Launch:
     def _numbers(self, key: Key, kernel: Kernel, itemsize: int, result_type: str) -> bytes:
         has_words = [role.has_data_type for role in self.roles]
         types = [
-            ffi.data_type(kind.dtype) if isinstance(kind, Layout) else int(is_value)
-            for kind, is_value in zip(key.operands, has_words, strict=True)
+            ffi.data_type(kind.dtype) if isinstance(kind, Layout) else int(role.holds_elements)
+            for kind, role in zip(key.operands, self.roles, strict=True)
         ]
         ranks = [len(result.shape) for result in self.call.plan.results]
         return short_path.numbers(

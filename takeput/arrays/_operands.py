@@ -25,6 +25,11 @@ def as_operands(
         role = operator.roles[label]
         if operand is None or role is Role.LENGTH or isinstance(operand, holder.symbols):
             return int(operand) if isinstance(operand, np.integer) else operand
+        if role is Role.FILL:  # the description checks it against the result's type
+            is_number = isinstance(operand, np.generic | np.ndarray) and not operand.ndim
+            if is_number and operand.dtype.kind in "biuf":
+                return operand.item()
+            return operand if type(operand) in _NUMBERS else as_indices(name, operand, holder, data)
         if label == "fill_value" and type(operand) is int and not operand and _is_text(data):
             return np.zeros((), data.dtype)  # the default is an empty string, not "0"
         if role is Role.VALUES:

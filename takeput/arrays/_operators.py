@@ -87,6 +87,7 @@ def embedding_bag(
     *,
     padding_idx: int | None = None,
     include_last_offset: bool = False,
+    keep_dtype: bool = False,
     sparse: bool = False,
     out: A | None = None,
     deterministic: bool = False,
@@ -94,6 +95,7 @@ def embedding_bag(
     """The sum, mean or max of each bag of rows: a row of `indices`, or a run between `offsets`.
 
     `table` may be quantised. `padding_idx`, `include_last_offset` and `sparse` are PyTorch's.
+    The result has NumPy's type for the reduction, or with `keep_dtype` the table's.
     """
     options = reduce, mode, padding_idx, include_last_offset
     if isinstance(table, EncodedTable):
@@ -102,7 +104,8 @@ def embedding_bag(
         from ..pytorch import sparse_bags
 
         return sparse_bags(table, (indices, offsets, weights), options, deterministic)
-    return run(spec.embedding_bag, (table, indices, offsets, weights), options, out, deterministic)
+    operands = table, indices, offsets, weights
+    return run(spec.embedding_bag, operands, (*options, keep_dtype), out, deterministic)
 
 
 def _learns(name: str, table: Any, out: Any) -> bool:

@@ -12,12 +12,12 @@ _EXACT_TEST_WORK = 100_000  # past this NumPy gives up, and the arrays count as 
 
 
 def check_out(
-    name: str, holder: Holder[Any], out: Array, shape: Sequence[object], data: Array
+    name: str, holder: Holder[Any], out: Array, shape: Sequence[object], dtype: str
 ) -> None:
     if tuple(out.shape) != tuple(shape):
         raise ValueError(f"{name}: out has shape {tuple(out.shape)}, but must have {tuple(shape)}")
-    if holder.dtype_name(out) != holder.dtype_name(data):
-        raise TypeError(f"{name}: out has type {out.dtype}, but must be {data.dtype}")
+    if holder.dtype_name(out) != dtype:
+        raise TypeError(f"{name}: out has type {holder.dtype_name(out)}, but must be {dtype}")
     if not holder.is_writable(out):
         raise ValueError(f"{name}: the destination is read-only")
     reach = out.itemsize

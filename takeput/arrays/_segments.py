@@ -93,13 +93,22 @@ def segment_reduce(
     axis: int = 0,
     mode: str = "strict",
     *,
+    fill_value: Any = None,
+    ddof: int = 0,
+    keep_dtype: bool = False,
     out: A | None = None,
     deterministic: bool = True,
 ) -> A:
-    """The sum, mean, max, min or prod of each segment. An empty one gives 0, or 1 for prod."""
+    """Each segment's sum, mean, max, min, prod, count, var or std, or a nansum and the like.
+
+    An empty segment gives `fill_value`: by default 0, or 1 for prod. A variance divides by the
+    count less `ddof`. The result has NumPy's type for the reduction. With `keep_dtype`, a sum,
+    product or mean has the type of `values`.
+    """
     end = _segments("segment_reduce", values, segments, num_segments, mode, axis)
     end = end.for_gradient(reduce, mode, values).to_reduce(values)
-    return run(spec.segment_reduce, (values, *end), (reduce, axis, mode), out, deterministic)
+    attributes = reduce, axis, mode, ddof, keep_dtype
+    return run(spec.segment_reduce, (values, *end, fill_value), attributes, out, deterministic)
 
 
 def segment_argmax(
@@ -142,6 +151,7 @@ def gather_reduce(
     weights: Any = None,
     mode: str = "strict",
     *,
+    keep_dtype: bool = False,
     out: A | None = None,
     deterministic: bool = True,
 ) -> A:
@@ -153,7 +163,7 @@ def gather_reduce(
     ids, count, *grouping = end.for_gradient(reduce, mode, table, weights).to_reduce(table)
     rows, _, *transposed = _rows("gather_reduce", table, sources, mode).to_reduce(table)
     operands = table, rows, ids, count, weights, *grouping, *transposed
-    return run(spec.gather_reduce, operands, (reduce, mode), out, deterministic)
+    return run(spec.gather_reduce, operands, (reduce, mode, keep_dtype), out, deterministic)
 
 
 def gather_dot(

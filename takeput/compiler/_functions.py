@@ -9,7 +9,7 @@ from tvm import te, tirx
 
 from schedules.kernels import REQUIRES, RULES, in_place, redeclare, with_params
 from topi.compute import SymbolicChecks, checked_call, define
-from topi.spec import OPERATORS, Dim, Role, Tensor, is_float, with_words
+from topi.spec import OPERATORS, Dim, Tensor, is_float, with_words
 from topi.tir import Buffer, Code, Expr, i64, substitute, variable
 
 from ..runtime import Key, Layout, Scalar
@@ -32,7 +32,7 @@ def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
             given += shape
         elif isinstance(kind, Scalar):
             params.append(bits := variable(label))
-            is_value = role is Role.VALUES
+            is_value = role.holds_elements
             operands.append(Tensor((), kind.dtype, _unpack(bits, kind.dtype)) if is_value else bits)
             given.append(bits)
         else:

@@ -42,7 +42,7 @@ class Tracking(NamedTuple):
             operator,
             tuple(call.attributes.values()),
             bool(deterministic),
-            tuple(k for k in tensors if roles[k].has_data_type and not is_constant),
+            tuple(k for k in tensors if roles[k].holds_elements and not is_constant),
             tuple(k for k in tensors if read[k]),
             tuple(k for k in tensors if not read[k]),
             reads_result(call),

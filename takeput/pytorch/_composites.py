@@ -28,12 +28,18 @@ def composed(ops: TensorAlgebra, call: Call) -> Any:
     if type(plan) is spec.WinnerSums:
         return _winner_sums(ops, plan)
     if type(plan) is spec.SegmentReduce:
-        return _by_segment(ops, plan, call.operands[0].value, plan.reduction)
+        values = _as_terms(ops, call.operands[0].value, plan.data.dtype)
+        return ops.astype(_by_segment(ops, plan, values, plan.reduction), plan.data.dtype)
+    if type(plan) is spec.Statistic:
+        return spec.OnTensors(ops, plan).result().expand(plan.results[0].shape).contiguous()
     if call.operator in (spec.segment_argmax, spec.segment_argmin):
         assert isinstance(plan, spec.Helper)
         return _first_winners(ops, call.operands[0].value, *plan.arguments)
     if type(plan) is Write:
-        updates, how = spec.updates_of(ops, plan), (plan.reduction, plan.include_self)
+        updates, how = (
+            spec.updates_of(ops, plan),
+            (plan.reduction, plan.include_self, plan.is_total),
+        )
         return spec.scattered(ops, plan.data.value, plan.selection, updates, *how)
     if type(plan) is Bags:
         return _bags(ops, plan)
@@ -65,11 +71,18 @@ def _into(
     ops: TensorAlgebra, count: spec.Dim, start: int, rows: Any, ids: Any, *how: object
 ) -> Any:
     initial = ops.full((count, *rows.shape[1:]), start, type_name(rows.dtype))
-    return ops.call(spec.scatter, initial, rows, [ids], "along 0 0", "skip", *how)
+    return ops.call(spec.scatter, initial, rows, [ids], "along 0 0", "skip", *how, is_total=True)
 
 
 def _widened(ops: TensorAlgebra, tensor: torch.Tensor) -> torch.Tensor:
     return ops.astype(tensor, accumulator(type_name(tensor.dtype)))
+
+
+def _as_terms(ops: TensorAlgebra, values: torch.Tensor, dtype: str) -> torch.Tensor:
+    """`values`, ready for a reduction to `dtype`. PyTorch cannot add uint64; int64 wraps alike."""
+    if dtype == type_name(values.dtype):
+        return values
+    return ops.astype(values, "int64" if dtype == "uint64" else dtype)
 
 
 def _gather_reduce(
@@ -82,16 +95,19 @@ def _gather_reduce(
     *grouping: Any,
     reduce: str,
     mode: str,
+    keep_dtype: bool,
 ) -> torch.Tensor:
+    dtype = type_name(table.dtype)
+    dtype = dtype if keep_dtype else spec.reduced_type(dtype, reduce)
     sources, segments = (
         _resolved(ops, table.shape[0], sources, mode),
         _resolved(ops, count, segments, mode),
     )
-    rows = _widened(ops, _rows(ops, table, sources, "skip"))
+    rows = _widened(ops, _as_terms(ops, _rows(ops, table, sources, "skip"), dtype))
     if weights is not None:
         rows = rows * weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
     kept = torch.where(sources < 0, -1, segments)
-    return _into(ops, count, reduce == "mul", rows, kept, reduce, False).to(table.dtype)
+    return ops.astype(_into(ops, count, reduce == "mul", rows, kept, reduce, False), dtype)
 
 
 def _gather_dot(
@@ -111,7 +127,7 @@ def _by_segment(
 ) -> Any:
     dtype = type_name(values.dtype)
     initial = ops.full(plan.data.shape, 1 if reduction == "mul" else empty, dtype)
-    return spec.scattered(ops, initial, plan.selection, values, reduction, False)
+    return spec.scattered(ops, initial, plan.selection, values, reduction, False, is_total=True)
 
 
 def _first_winners(ops: TensorAlgebra, values: Any, plan: spec.SegmentReduce) -> Any:
@@ -210,10 +226,10 @@ def _bags(ops: TensorAlgebra, plan: Bags) -> torch.Tensor:
     table, offsets = plan.table.value, plan.offsets and plan.offsets.value
     options = plan.mode, plan.padding_idx, plan.include_last_offset
     rows, bags, count = _members(ops, table, plan.indices.value, offsets, *options)
-    values = _widened(ops, _rows(ops, table, rows, "skip"))
+    values = _widened(ops, _as_terms(ops, _rows(ops, table, rows, "skip"), plan.dtype))
     if plan.weights is not None:
         values = values * plan.weights.value.reshape(-1, 1)
-    return _into(ops, count, 0, values, bags, plan.reduce, False).to(table.dtype)
+    return ops.astype(_into(ops, count, 0, values, bags, plan.reduce, False), plan.dtype)
 
 
 def _bag_members(ops: TensorAlgebra, *operands: Any, **options: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 from topi import spec
 from topi.spec import OPERATORS, Bags, Dot, Operator, Read, Role, Write
 
+from ..arrays import checked
 from ._checks import TensorChecks
 
 _TYPES = {int: "int", int | None: "int?", float: "float", bool: "bool", str: "str"}
@@ -21,9 +22,10 @@ _ROLE_TYPES = {Role.INDEX_LIST: "Tensor[]", Role.LENGTH: "SymInt"}
 # argument that is at its default, so the defaults of an overload can never change.
 SAFE_DEFAULTS: dict[str, dict[str, Any]] = {
     "take": {"mode": "raise"},
-    "segment_reduce": {"deterministic": True},
+    "embedding_bag": {"keep_dtype": False},
+    "segment_reduce": {"keep_dtype": False, "deterministic": True},
     "segment_softmax": {"deterministic": True},
-    "gather_reduce": {"deterministic": True},
+    "gather_reduce": {"keep_dtype": False, "deterministic": True},
     "gather_dot": {"deterministic": True},
 }
 
@@ -32,11 +34,16 @@ class Schema:
     """The arguments come in the description's order. Numbers among the operands become tensors."""
 
     def __init__(self, operator: Operator) -> None:
-        self.operator, self._parameters = operator, operator.signature.parameters.values()
+        self.operator = operator
+        self._parameters = [
+            x.replace(default=spec.SAVED_DEFAULTS.get(x.name, x.default))
+            for x in operator.signature.parameters.values()
+        ]
         plan = operator.describe.__annotations__["return"]
         gives_tensor = Read | Write | Bags | Dot | spec.QuantizedRead | spec.QuantizedBags
-        gives_tensor |= spec.Softmax | spec.WinnerSums
-        self.gives_list = not issubclass(plan, gives_tensor)  # of indices, as a rule
+        gives_tensor |= spec.Softmax | spec.Statistic | spec.WinnerSums
+        # A list holds indices, as a rule.
+        self.gives_list = not all(issubclass(x, gives_tensor) for x in get_args(plan) or [plan])
         self.can_update = plan is Write
 
     @cached_property
@@ -65,7 +72,9 @@ class Schema:
 
     def split(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Operands and attributes. The dispatcher leaves out last arguments at their defaults."""
-        return self.operator.split(**dict(zip(self.operator.signature.parameters, arguments)))  # noqa: B905
+        given = dict(zip(self.operator.signature.parameters, arguments, strict=False))
+        left_out = {x.name: x.default for x in self._parameters[len(arguments) :]}
+        return self.operator.split(**given, **left_out)
 
     def unlisted(self, result: Any) -> Any:
         """What `op` gave, as `run` gives it: one tensor, or a tuple of several."""
@@ -82,9 +91,17 @@ class Schema:
             role = operator.roles[name]
             if not (operand is None or role is Role.LENGTH or isinstance(operand, torch.Tensor)):
                 dtype = data.dtype if role.has_data_type else torch.int64
+                dtype = self._result_type(operands, attributes) if role is Role.FILL else dtype
                 operand = torch.full((), operand, dtype=dtype, device=data.device)
             given[name] = [*given[name], operand] if role is Role.INDEX_LIST else operand
         return [self._typed(parameter, given[parameter.name]) for parameter in self._parameters]
+
+    def _result_type(self, operands: Sequence[Any], attributes: Sequence[Any]) -> torch.dtype:
+        """Also refuses a last operand, the fill value, that this type cannot hold."""
+        *others, fill = operands
+        known = 0 if isinstance(fill, torch.SymInt | torch.SymFloat) else fill
+        (result,) = checked(self.operator, (*others, known), attributes).plan.results
+        return getattr(torch, result.dtype)
 
     def _typed(self, parameter: Parameter, value: Any) -> Any:
         kind = _TYPES.get(parameter.annotation)

@@ -56,7 +56,7 @@ def sparse_bags(
         values = values if weights is None else values * weights.reshape(-1, 1)
         return rows.masked_fill(bags < 0, -1), values
 
-    result = run(spec.embedding_bag, (frozen, *operands), options, None, deterministic)
+    result = run(spec.embedding_bag, (frozen, *operands), (*options, False), None, deterministic)
     return _SparseGradient.apply(result, table, members, *operands)
 
 

@@ -24,11 +24,11 @@ class Index:
 
     def reduce(self, src: Tensor, reduce: str) -> Tensor:
         start = src.new_full((), reduce == "mul").expand(with_length(src, self.dim, self.count))
-        how = self.dim, reduce, self.mode
-        ids = self.ids.expand(src.shape)
-        return arrays.scatter_elements(
-            start, ids, src, *how, include_self=False, deterministic=True
-        )
+        include_self, is_total = reduce in ("sum", "mul"), True
+        how = f"elements {self.dim} 0", self.mode, reduce, include_self, is_total
+        operands = start, src, self.ids.expand(src.shape)
+        result: Tensor = arrays.run(spec.scatter, operands, how, deterministic=True)
+        return result
 
     def spread(self, reduced: Tensor) -> Tensor:
         """Each element's own segment of `reduced`."""
@@ -62,7 +62,8 @@ class SliceIndex(Index):
     grouped: arrays.Segments | None = None
 
     def reduce(self, src: Tensor, reduce: str) -> Tensor:
-        return arrays.segment_reduce(src, self._segments, self.count, reduce, self.dim, self.mode)
+        how = self.count, reduce, self.dim, self.mode
+        return arrays.segment_reduce(src, self._segments, *how, keep_dtype=True)
 
     def spread(self, reduced: Tensor) -> Tensor:
         return arrays.take(reduced, self.ids.flatten(), self.dim, self.mode)

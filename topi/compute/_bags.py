@@ -1,11 +1,8 @@
-"""The gather-reduce primitive: a sum, mean or max over bags of gathered rows."""
-
-from collections.abc import Callable
-from functools import cached_property
+"""Bags: which rows of a table are the members of each group of a gather-reduce."""
 
 from tvm import te, tirx
 
-from ..spec import Bags, Shape, accumulator
+from ..spec import Bags, accumulator
 from ..tir import (
     TRUE,
     Buffer,
@@ -14,9 +11,7 @@ from ..tir import (
     Coords,
     Expr,
     Position,
-    Requirement,
     all_of,
-    combine,
     constant,
     guarded,
     i64,
@@ -26,10 +21,10 @@ from ..tir import (
     product,
     unravel_index,
 )
+from ._gather_reduce import Groups
 from ._reader import Reader
-from ._tensors import compute, extern, reducer
+from ._tensors import compute, extern
 
-Term = Callable[[Coords, Coords], Expr]  # of a member's coordinates and the result's
 # The same positions, for indices known to be valid.
 _UNCHECKED = {"raise": "fill", "strict": "skip"}
 
@@ -46,77 +41,60 @@ def bag_winners(reader: Reader, plan: Bags) -> list[te.Tensor]:
     return [_Bags(reader, plan).winners()]
 
 
-class _Bags:
+class _Bags(Groups):
+    """A member's rank is its place on the last axis of the indices."""
+
     def __init__(self, reader: Reader, plan: Bags) -> None:
-        self._reader, self._plan = reader, plan
-        self._wide = accumulator(plan.table.dtype, plan.reduce)
-        self._zero = constant(0, self._wide)
+        super().__init__(reader, plan.indices.shape[-1], self._ends if plan.offsets else None)
+        self._plan, self._if_counted = plan, self._counts if plan.leaves_out else None
 
     def result(self) -> te.Tensor:
-        plan, totals = self._plan, self._totals(self._plan.reduce)
-
-        def finish(coords: Coords) -> Expr:
-            total = totals(*coords)
-            size = self._length(coords[0]) if plan.reduce == "sum" else self._size(coords[0])
-            if plan.reduce == "mean":
-                total = combine("divide", total, size)
-            # Even for a sum: unscheduled, TVM never initialises a reduction over nothing.
-            return tirx.Select(size > 0, total, self._zero).astype(plan.table.dtype)
-
-        return compute(plan.shape, finish, self._reader.name)
+        plan, weights = self._plan, self._plan.weights
+        weight = weights and (lambda rank, at: weights.value(*self._member(rank, at[0])))
+        reduction = "add" if plan.reduce == "sum" else plan.reduce
+        return self.gather_reduce(
+            plan.shape, plan.dtype, reduction, self._value, weight, self._if_counted
+        )
 
     def members(self) -> list[te.Tensor]:
-        shape = self._plan.indices.shape
-        count, bag_of = product(shape), self._bag_of()
+        shape, bags = self._plan.indices.shape, self._plan.shape[0]
+        size_of = self.counted(bags, self._if_counted)
 
         def row(coords: Coords) -> Expr:
             found = self._position(unravel_index(coords[0], shape), checked=False)
             return guarded(self._is_not_padding(found), found, i64(-1))
 
-        sizes = compute(self._plan.shape[:1], lambda coords: self._size(coords[0]), "sizes")
-        return [compute((count,), row, "rows"), bag_of, sizes]
+        sizes = compute((bags,), lambda coords: size_of(coords[0]), "sizes")
+        return [compute((product(shape),), row, "rows"), self._bag_of(), sizes]
 
     def winners(self) -> te.Tensor:
-        plan, totals, nobody = self._plan, self._totals("max"), tirx.max_value("int64")
+        plan, wide, nobody = self._plan, accumulator(self._plan.dtype), tirx.max_value("int64")
 
-        def term(member: Coords, coords: Coords) -> Expr:
-            beaten = self._row(member, coords[1], "max") < totals(*coords)
-            return tirx.Select(tirx.any(beaten, tirx.Not(self._counts(member))), nobody, member[-1])
+        def value(rank: Expr, coords: Coords) -> Expr:
+            found = self._value(rank, coords).astype(wide)
+            return guarded(self._counts(rank, coords[0]), found, identity("max", wide))
 
-        firsts = self._over_bags(plan.shape, te.min, term, "firsts")
+        def candidate(rank: Expr, coords: Coords) -> Expr:
+            beaten = value(rank, coords) < peaks(*coords)
+            return tirx.Select(
+                tirx.any(beaten, tirx.Not(self._counts(rank, coords[0]))), nobody, rank
+            )
+
+        peaks = self.reduced(plan.shape, "max", value)
+        firsts = self.reduced(plan.shape, "min", candidate)
 
         def row(coords: Coords) -> Expr:
             first = firsts(*coords)
-            member = [coords[0], first] if plan.offsets is None else [first]
             # A marker would be resolved ahead of its guard, where `first` is no member.
-            resolved = Position.of(self._position(member, checked=False)).resolved()
-            return guarded(tirx.all(self._length(coords[0]) > 0, first < nobody), resolved, i64(-1))
+            marker = self._position(self._member(first, coords[0]), checked=False)
+            exists = tirx.all(self.size(coords[0]) > 0, first < nobody)
+            return guarded(exists, Position.of(marker).resolved(), i64(-1))
 
         return compute(plan.shape, row, "winners")
 
-    def _totals(self, reduce: str) -> te.Tensor:
-        def term(member: Coords, coords: Coords) -> Expr:
-            value, weights = self._row(member, coords[1], reduce), self._plan.weights
-            if weights is None:
-                return value
-            # A member that is left out adds nothing, even where its weight is not a number.
-            weighted = combine("mul", value, weights.value(*member).astype(self._wide))
-            return guarded(self._counts(member), weighted, self._zero)
-
-        combiner = "max" if reduce == "max" else "add"
-        return self._over_bags(self._plan.shape, reducer(combiner), term, "totals")
-
-    def _over_bags(
-        self, shape: Shape, reduce: Callable[..., Expr], term: Term, name: str
-    ) -> te.Tensor:
-        def value(coords: Coords) -> Expr:
-            bag = coords[0]
-            step = te.reduce_axis((i64(0), self._length(bag)), "member")
-            ragged = self._plan.offsets is not None
-            member = [self._ends(bag)[0] + step.var] if ragged else [bag, step.var]
-            return reduce(term(member, coords), axis=step)
-
-        return compute(shape, value, name)
+    def _member(self, rank: Expr, bag: Expr) -> Coords:
+        """Its coordinates in the indices and the weights."""
+        return [rank] if self._plan.offsets else [bag, rank]
 
     def _ends(self, bag: Expr) -> tuple[Expr, Expr]:
         plan = self._plan
@@ -126,37 +104,17 @@ class _Bags:
         end = guarded(following, i64(offsets(bag + 1)), i64(plan.indices.shape[0]))
         return i64(offsets(bag)), end
 
-    def _length(self, bag: Expr) -> Expr:
-        """How many indices a bag has."""
-        holds, shape = self._reader.holds, self._plan.indices.shape
-        if self._plan.offsets is None:
-            return guarded(holds, i64(shape[1]), i64(0))
-        (start, end), size = self._ends(bag), i64(shape[0])
-        template = (
-            f"{self._reader.name}: offsets must not decrease or overrun the indices, "
-            "but %lld is outside %lld to %lld"
-        )
-        ordered = (
-            Requirement(start, i64(0), size, template),
-            Requirement(end, start, size, template),
-        )
-        holds = all_of([holds, *(requirement.marker() for requirement in ordered)])
-        return guarded(holds, end - start, i64(0))
+    def _value(self, rank: Expr, coords: Coords) -> Expr:
+        table, row = self._plan.table, self._position(self._member(rank, coords[0]))
+        wide = accumulator(table.dtype)
+        value = table.value(row, coords[1]).astype(wide)
+        if self._plan.mode == "skip":
+            return value
+        return guarded(none_dropped([row]), value, constant(0, wide))
 
-    def _size(self, bag: Expr) -> Expr:
-        """How many members of a bag count."""
-        if not self._plan.leaves_out:
-            return self._length(bag)
-        return tirx.Select(self._length(bag) > 0, self._kept(bag), i64(0))
-
-    @cached_property
-    def _kept(self) -> te.Tensor:
-        counted: Term = lambda member, _: i64(self._counts(member))  # noqa: E731
-        return self._over_bags(self._plan.shape[:1], te.sum, counted, "kept")
-
-    def _counts(self, member: Coords) -> Expr:
+    def _counts(self, rank: Expr, bag: Expr) -> Expr:
         """Under `fill`, an index that is out of range still counts, as a row of zeros."""
-        row = self._position(member)
+        row = self._position(self._member(rank, bag))
         is_kept = none_dropped([row] if self._plan.mode == "skip" else [])
         return all_of([is_kept, self._is_not_padding(row)])
 
@@ -187,11 +145,3 @@ class _Bags:
         mode = plan.mode if checked else _UNCHECKED.get(plan.mode, plan.mode)
         index = plan.indices.value(*member)
         return position(index, plan.table.shape[0], mode, self._reader.name, "axis 0")
-
-    def _row(self, member: Coords, column: Expr, reduce: str) -> Expr:
-        row = self._position(member)
-        value = self._plan.table.value(row, column).astype(self._wide)
-        if self._plan.mode != "skip":
-            value = guarded(none_dropped([row]), value, self._zero)
-        absent = identity("max", self._wide) if reduce == "max" else self._zero
-        return guarded(self._counts(member), value, absent)

@@ -16,11 +16,12 @@ from ..spec import (
     SegmentReduce,
     Softmax,
     SoftmaxChange,
+    Statistic,
     WinnerSums,
     Write,
 )
 from ..tir import Coords, Expr, guarded, i64, ravel_index
-from . import _bags, _gather, _group, _masks, _quantized, _scatter, _segments, _tables
+from . import _bags, _gather, _group, _masks, _quantized, _scatter, _segments, _statistics, _tables
 from ._reader import Reader
 from ._tensors import compute
 
@@ -30,6 +31,7 @@ _PLANS: dict[type, Definition] = {
     Write: _scatter.write,
     Bags: _bags.bags,
     SegmentReduce: _segments.segment_reduce,
+    Statistic: _statistics.statistic,
     Softmax: _segments.softmax,
     SoftmaxChange: _segments.softmax_change,
     Dot: _gather.dot,

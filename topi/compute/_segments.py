@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeGuard
 
 from tvm import te, tirx
 
@@ -13,7 +12,6 @@ from ..spec import (
     GatherReduce,
     Grouping,
     SegmentReduce,
-    Shape,
     Softmax,
     SoftmaxChange,
     Step,
@@ -23,62 +21,63 @@ from ..spec import (
     is_float,
 )
 from ..tir import (
-    Accumulation,
     Buffer,
     Code,
     Coords,
     Expr,
-    Requirement,
     all_of,
     combine,
     constant,
     guarded,
     i64,
-    identity,
     is_nan,
     none_dropped,
     position,
 )
+from ._gather_reduce import Groups, Term
 from ._reader import Reader
 from ._scatter import write
 from ._symbolic import described
-from ._tensors import compute, extern, reducer
+from ._tensors import compute, extern
 
-Term = Callable[[Expr, Coords], Expr]  # of a member's rank in the grouping, and the result's place
+Element = Callable[[Coords, Coords], Expr]  # of a member's coordinates, and its place in the result
 
 
 def segment_reduce(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
     if plan.grouping.offsets is None:
         return write(reader, plan)
     groups, dtype = _Groups(reader, plan.grouping, plan.segments, plan.axis), plan.data.dtype
-    how = Accumulation(plan.reduction, False, dtype)
-    source = (
-        groups.lookup(plan.sources, plan.table, plan.selection.mode) if _gathers(plan) else None
-    )
 
-    def term(rank: Expr, coords: Coords) -> Expr:
-        member = _moved(coords, plan.axis, groups.member(rank))
-        place = _moved(coords, 0, source(rank)) if source else member
-        assert isinstance(plan.values.operand, Tensor)
-        value = plan.values.operand.value(*place).astype(how.wide)
-        if plan.scale:
-            value = combine(
-                "mul", value, reader.element(plan.scale, member, dtype).astype(how.wide)
-            )
-        return guarded(none_dropped(place), value, identity(how.combiner, how.wide))
+    def of_member(access: Access) -> Term:
+        return lambda rank, at: reader.element(access, groups.place(rank, at), dtype)
 
-    totals, kept = groups.reduced(plan.data.shape, how.combiner, term), None
-    if source and plan.selection.mode in DROPPING_MODES and not plan.include_self:
-        counts = plan.data.shape[:1]
-        kept = groups.reduced(counts, "add", lambda rank, _: i64(none_dropped([source(rank)])))
+    how, weight = (plan.data.shape, dtype, plan.reduction), plan.scale and of_member(plan.scale)
+    if not isinstance(plan, GatherReduce):
+        return [groups.gather_reduce(*how, of_member(plan.values), weight)]
+    source = groups.lookup(plan.sources, plan.table, plan.selection.mode)
+    value: Term = lambda rank, at: plan.table.value(source(rank), *at[1:])  # noqa: E731
+    drops = plan.selection.mode in DROPPING_MODES
+    counts = (lambda rank, _: none_dropped([source(rank)])) if drops else None
+    return [groups.gather_reduce(*how, value, weight, counts)]
 
-    def finish(coords: Coords) -> Expr:
-        size = groups.size(coords[plan.axis])
-        size = size if kept is None else tirx.Select(size > 0, kept(coords[0]), size)
-        empty = constant(plan.reduction == "mul", dtype)
-        return tirx.Select(size > 0, how.finish(totals(*coords), size), empty)
 
-    return [compute(plan.data.shape, finish, reader.name)]
+def reduce_elements(
+    reader: Reader, plan: SegmentReduce, reduction: str, dtype: str, element: Element
+) -> te.Tensor:
+    """The add, max or min of each member's `element`, over the segments of the sum `plan`."""
+    if plan.grouping.offsets is None:
+        elements = _each_member(reader, plan, constant(0, dtype), element)
+        return write(reader, _reducing(plan, elements, reduction))[0]
+    groups = _Groups(reader, plan.grouping, plan.segments, plan.axis)
+    value: Term = lambda rank, at: element(groups.place(rank, at), at)  # noqa: E731
+    return groups.gather_reduce(plan.data.shape, dtype, reduction, value)
+
+
+def segment_sizes(reader: Reader, ones: SegmentReduce) -> Callable[[Expr], Expr]:
+    """From a segment to its number of members, which is the sum `ones`."""
+    if ones.grouping.offsets is None:
+        return write(reader, ones)[0]
+    return _Groups(reader, ones.grouping, ones.segments).size
 
 
 def segment_ids(reader: Reader, offsets: Tensor, count: Dim) -> list[te.Tensor]:
@@ -185,9 +184,7 @@ def winner_sums(reader: Reader, plan: WinnerSums) -> list[te.Tensor]:
         return guarded(none_dropped(list(rows.values())), won, zero)
 
     if plan.keep != "edges":
-        totals = groups.reduced(result.shape, "add", term)
-        finish = lambda at: tirx.Select(groups.size(at[0]) > 0, totals(*at), zero)  # noqa: E731
-        return [compute(result.shape, finish, reader.name)]
+        return [groups.gather_reduce(result.shape, result.dtype, "add", term)]
     summed = edges.table.shape[len(result.shape) :]
 
     def total(coords: Coords) -> Expr:
@@ -201,16 +198,21 @@ def winner_sums(reader: Reader, plan: WinnerSums) -> list[te.Tensor]:
     ]
 
 
-class _Groups:
+class _Groups(Groups):
     """The members of all segments. A member's rank is its place in the grouping's order."""
 
     def __init__(self, reader: Reader, grouping: Grouping, ids: Tensor, axis: int = 0) -> None:
-        self._reader, self._grouping, self._count, self._axis = reader, grouping, ids.shape[0], axis
+        super().__init__(reader, ids.shape[0], self._ends, axis)
+        self._grouping = grouping
 
     def member(self, rank: Expr) -> Expr:
         if (order := self._grouping.order) is None:
             return rank
         return position(order.value(rank), self._count, "strict", self._reader.name, "the members")
+
+    def place(self, rank: Expr, coords: Coords) -> Coords:
+        """The coordinates of a member's element, for those of an element of the result."""
+        return _moved(coords, self._axis, self.member(rank))
 
     def _in_order(self, indices: Tensor) -> te.Tensor:
         """A copy, so that a prefetch can tell which rows are to come."""
@@ -225,36 +227,10 @@ class _Groups:
         rows, name = self._in_order(indices), self._reader.name
         return lambda rank: position(rows(rank), table.shape[0], mode, name, "axis 0")
 
-    def size(self, segment: Expr) -> Expr:
-        start, end, count = self._offset(segment), self._offset(segment + 1), i64(self._count)
-        template = (
-            f"{self._reader.name}: offsets must not decrease or overrun the members, "
-            "but %lld is outside %lld to %lld"
-        )
-        ordered = (
-            Requirement(start, i64(0), end, template),
-            Requirement(end, start, count, template),
-        )
-        valid = guarded(all_of(x.marker() for x in ordered), end - start, i64(0))
-        return guarded(self._reader.holds, valid, i64(0))
-
-    def reduced(self, shape: Shape, combiner: str, term: Term) -> te.Tensor:
-        """Not defined for an empty segment: unscheduled, TVM never initialises its total."""
-
-        def total(coords: Coords) -> Expr:
-            segment = coords[self._axis]
-            step = te.reduce_axis((i64(0), self.size(segment)), "member")
-            return reducer(combiner)(term(self._offset(segment) + step.var, coords), axis=step)
-
-        return compute(shape, total, "totals")
-
-    def _offset(self, segment: Expr) -> Expr:
-        assert self._grouping.offsets is not None
-        return i64(self._grouping.offsets.value(segment))
-
-
-def _gathers(plan: SegmentReduce) -> TypeGuard[GatherReduce]:
-    return isinstance(plan, GatherReduce)
+    def _ends(self, segment: Expr) -> tuple[Expr, Expr]:
+        offsets = self._grouping.offsets
+        assert offsets is not None
+        return i64(offsets.value(segment)), i64(offsets.value(segment + 1))
 
 
 def _by_member(
@@ -265,14 +241,17 @@ def _by_member(
     value: Callable[[Coords, Expr], Expr],
 ) -> te.Tensor:
     """`value` of each element's coordinates, and of its segment's element in `by_segment`."""
+    return _each_member(reader, plan, dropped, lambda at, place: value(at, by_segment(*place)))
+
+
+def _each_member(reader: Reader, plan: SegmentReduce, dropped: Expr, element: Element) -> te.Tensor:
     selection = plan.selection
 
-    def element(coords: Coords) -> Expr:
-        own = by_segment(*reader.locate(selection.access, coords))
+    def value(coords: Coords) -> Expr:
         exists = tirx.all(reader.holds, reader.reaches(selection, coords))
-        return guarded(exists, value(coords, own), dropped)
+        return guarded(exists, element(coords, reader.locate(selection.access, coords)), dropped)
 
-    return compute(selection.shape, element, reader.name)
+    return compute(selection.shape, value, reader.name)
 
 
 def _reducing(plan: SegmentReduce, values: te.Tensor, reduction: str) -> SegmentReduce:

@@ -8,7 +8,15 @@ from ._algebra import Algebra
 from ._bags import bag_members, bag_winners, embedding_bag
 from ._checks import DROPPING_MODES, MAX_ELEMENTS, MODES, Checks
 from ._keys import Listed, check_integer, decode_key, encode_key, is_mask, parts_of, place
-from ._operator import OPERATORS, Call, Operator, Role, warn_if_unchecked, warn_unchecked
+from ._operator import (
+    OPERATORS,
+    SAVED_DEFAULTS,
+    Call,
+    Operator,
+    Role,
+    warn_if_unchecked,
+    warn_unchecked,
+)
 from ._plans import Bags, Dot, Helper, Plan, Read, Result, Write
 from ._primitives import gathered, scattered, updates_of
 from ._quantized import Quantized, QuantizedBags, QuantizedRead, quantized_bag, quantized_take
@@ -31,6 +39,7 @@ from ._segments import (
     SegmentReduce,
     Softmax,
     SoftmaxChange,
+    Statistic,
     WinnerSums,
     gather_dot,
     gather_reduce,
@@ -44,6 +53,7 @@ from ._segments import (
     sorted_offsets,
     winner_sums,
 )
+from ._statistics import Segmented
 from ._tables import MAX_UPDATED_WIDTH, RowUpdate, table_rows, update_rows
 from ._tensors import (
     Dim,
@@ -56,6 +66,7 @@ from ._tensors import (
     is_integer,
     is_one,
     product,
+    reduced_type,
     shape_of,
 )
 from ._words import with_words
@@ -70,7 +81,7 @@ from ._writes import (
     scatter_elements,
     scatter_nd,
 )
-from .derivatives import derivative, operands_read, reads_result
+from .derivatives import OnTensors, derivative, operands_read, reads_result
 
 __all__ = [
     "DROPPING_MODES",
@@ -79,6 +90,7 @@ __all__ = [
     "MAX_UPDATED_WIDTH",
     "MODES",
     "OPERATORS",
+    "SAVED_DEFAULTS",
     "Access",
     "Algebra",
     "Bags",
@@ -93,6 +105,7 @@ __all__ = [
     "Helper",
     "Listed",
     "Lookup",
+    "OnTensors",
     "Operand",
     "Operator",
     "Plan",
@@ -104,10 +117,12 @@ __all__ = [
     "Role",
     "RowUpdate",
     "SegmentReduce",
+    "Segmented",
     "Selection",
     "Shape",
     "Softmax",
     "SoftmaxChange",
+    "Statistic",
     "Step",
     "Symbol",
     "Tensor",
@@ -150,6 +165,7 @@ __all__ = [
     "quantized_bag",
     "quantized_take",
     "reads_result",
+    "reduced_type",
     "scatter",
     "scatter_elements",
     "scatter_nd",

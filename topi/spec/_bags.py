@@ -22,18 +22,19 @@ def embedding_bag(
     *,
     padding_idx: int | None = None,
     include_last_offset: bool = False,
+    keep_dtype: bool = False,
 ) -> Bags:
     """The sum, mean or max of each bag of rows of `table`. An empty bag gives zeros.
 
     A bag is a row of 2-D `indices`, or the run of 1-D `indices` from one offset to the next.
-    Members that name the row `padding_idx` are left out.
+    Members that name the row `padding_idx` are left out. The result has NumPy's type for the
+    reduction, or with `keep_dtype` the table's.
     """
     mode, reduce = check.mode(mode), check.choice("reduce", reduce, _REDUCTIONS)
     table_shape, index_shape = check.shape("table", table), check.indices("indices", indices)
     if len(table_shape) != 2:
         raise check.error(ValueError, f"table must have rank 2, not shape {table_shape}")
-    if table.dtype == "bool":
-        raise check.error(TypeError, f"there is no {reduce} of type {table.dtype}")
+    dtype = check.result_type(table.dtype, reduce, keep_dtype)
     bags = index_shape[:1] if offsets is None else check.indices("offsets", offsets)
     if len(index_shape) != (2 if offsets is None else 1) or len(bags) != 1:
         given = f"{index_shape} and {None if offsets is None else bags}"
@@ -50,7 +51,7 @@ def embedding_bag(
         check.at_most(max(padding_idx + 1, -padding_idx), table_shape[0], message)
     if has_last := check.flag("include_last_offset", include_last_offset and offsets is not None):
         check.at_most(1, bags[0], "include_last_offset needs at least one offset")
-    return Bags(table, indices, offsets, reduce, weights, mode, padding_idx, has_last)
+    return Bags(table, indices, offsets, reduce, weights, mode, dtype, padding_idx, has_last)
 
 
 @Operator
@@ -89,5 +90,5 @@ def bag_winners(
 def _sums(
     check: Checks, table: Tensor, indices: Tensor, offsets: Tensor | None, *options: Any
 ) -> Plan:
-    attributes = "sum", *options
+    attributes = "sum", *options, True
     return embedding_bag.check(check, (table, indices, offsets, None), attributes).plan

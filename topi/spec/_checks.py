@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ._tensors import Dim, Operand, Shape, Tensor, is_integer, is_one, shape_of
+from ._tensors import Dim, Operand, Shape, Tensor, is_integer, is_one, reduced_type, shape_of
 
 MODES = ("clip", "wrap", "fast", "raise", "fill", "strict", "skip")
 DROPPING_MODES = ("fill", "skip")
@@ -94,6 +94,14 @@ class Checks:
     def scalar(self, name: str, value: Operand, dtype: str) -> None:
         if shape := self.values(name, value, dtype):
             raise self.error(ValueError, f"{name} must be one number, but has shape {shape}")
+
+    def result_type(self, dtype: str, reduction: str, keep_dtype: object) -> str:
+        """NumPy's type for the reduction. With `keep_dtype`, a sum, product or mean has `dtype`."""
+        if not self.flag("keep_dtype", keep_dtype) or reduction in ("count", "var", "std"):
+            return reduced_type(dtype, reduction)
+        if (reduction, dtype) == ("mean", "bool"):
+            raise self.error(TypeError, "there is no mean of type bool")
+        return dtype
 
     def same(
         self, value: Dim, wanted: Dim, message: str, kind: type[Exception] = ValueError

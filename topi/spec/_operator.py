@@ -19,6 +19,7 @@ from ._tensors import Dim, Operand, Tensor
 class Role(enum.Enum):
     DATA = enum.auto()  # comes first, and sets the type, the device and the kind of array
     VALUES = enum.auto()  # a tensor of the data's type, or a number
+    FILL = enum.auto()  # a number, or a 0-d tensor of the result's type
     INDICES = enum.auto()
     POINTS = enum.auto()  # indices whose last axis holds coordinates, and so is fixed in a kernel
     INDEX_LIST = enum.auto()  # any number of indices, masks and integers
@@ -28,10 +29,16 @@ class Role(enum.Enum):
     def has_data_type(self) -> bool:
         return self in (Role.DATA, Role.VALUES)
 
+    @property
+    def holds_elements(self) -> bool:
+        """Whether it holds elements of the data or the result, rather than indices or a length."""
+        return self.has_data_type or self is Role.FILL
+
 
 Data: TypeAlias = Annotated[Tensor, Role.DATA]
 Values: TypeAlias = Annotated[Operand, Role.VALUES]
 OptionalValues: TypeAlias = Annotated[Tensor | None, Role.VALUES]
+OptionalFill: TypeAlias = Annotated[Operand | None, Role.FILL]
 Indices: TypeAlias = Annotated[Tensor, Role.INDICES]
 OptionalIndices: TypeAlias = Annotated[Tensor | None, Role.INDICES]
 Points: TypeAlias = Annotated[Tensor, Role.POINTS]
@@ -40,6 +47,8 @@ Length: TypeAlias = Annotated[Dim, Role.LENGTH]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OPERATORS: dict[str, "Operator"] = {}
+# What a saved call means by an attribute that it does not name, where that is not the default.
+SAVED_DEFAULTS = {"keep_dtype": True}
 
 
 class Operator:

@@ -83,6 +83,7 @@ class Bags(Plan):
     reduce: str
     weights: Tensor | None
     mode: str
+    dtype: str  # of the result
     padding_idx: int | None = None  # a row that no bag counts. A negative one counts from the end
     include_last_offset: bool = False  # the last offset ends a bag rather than starting one
 
@@ -98,7 +99,7 @@ class Bags(Plan):
 
     @property
     def results(self) -> tuple[Result, ...]:
-        return (Result(self.shape, self.table.dtype),)
+        return (Result(self.shape, self.dtype),)
 
 
 @dataclass(frozen=True, eq=False)

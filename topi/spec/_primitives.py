@@ -16,10 +16,17 @@ def gathered(ops: Algebra[T], source: T, selection: Selection, fill_value: T | f
 
 
 def scattered(
-    ops: Algebra[T], data: T, selection: Selection, values: T | float, *reduction: object
+    ops: Algebra[T],
+    data: T,
+    selection: Selection,
+    values: T | float,
+    reduction: str,
+    include_self: bool = True,
+    is_total: bool = False,
 ) -> T:
     indices = [x.value if isinstance(x, Tensor) else x for x in selection.indices]
-    return ops.call(scatter, data, values, indices, selection.recipe, selection.mode, *reduction)
+    how = selection.recipe, selection.mode, reduction, include_self, is_total
+    return ops.call(scatter, data, values, indices, *how)
 
 
 def kept_by(ops: Algebra[T], selection: Selection) -> T:

@@ -120,7 +120,7 @@ def quantized_bag(
 ) -> QuantizedBags:
     """`embedding_bag` of the table `(codes - zero_points) * scales + biases`."""
     table = Quantized(codes, scales, biases, zero_points, bits, block, width).checked(check)
-    options = reduce, mode, padding_idx, include_last_offset
+    options = reduce, mode, padding_idx, include_last_offset, True
     bags = embedding_bag.check(check, (table.widened, indices, offsets, weights), options).plan
     assert isinstance(bags, Bags)
     return QuantizedBags(table, bags)

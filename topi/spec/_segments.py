@@ -4,18 +4,30 @@
 Without `order`, the segments are sorted already. A wrong grouping is never unsafe.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from . import _selections
 from ._access import Access, Lookup, Step, aligned, whole
 from ._checks import Checks
-from ._operator import Data, Indices, Length, Operator, OptionalIndices, OptionalValues, Values
+from ._operator import (
+    Data,
+    Indices,
+    Length,
+    Operator,
+    OptionalFill,
+    OptionalIndices,
+    OptionalValues,
+    Values,
+)
 from ._plans import Dot, Helper, Plan, Result, Write
-from ._tensors import Dim, Shape, Tensor, is_float
+from ._tensors import Dim, Operand, Shape, Tensor, is_float
 from ._writes import REDUCTIONS
 
 _MOST_GROUPED = 2**31 - 1  # an id and its position are sorted as one 64-bit number
+# Each, and the reduction that it is where no value is NaN.
+SKIPPING_NAN = {"nansum": "add", "nanmean": "mean", "nanmax": "max", "nanmin": "min"}
+STATISTICS = ("count", "var", "std", *SKIPPING_NAN)
 
 
 class Grouping(NamedTuple):
@@ -41,6 +53,23 @@ class GatherReduce(SegmentReduce):
     sources: Tensor
     weights: Tensor | None
     transposed: Grouping  # of the sources, for the derivative
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic(Plan):
+    """One of `STATISTICS`, or any reduction with a `fill_value` for its empty segments."""
+
+    values: Tensor
+    reduce: str
+    dtype: str
+    plain: SegmentReduce  # the reduction itself if it is no statistic, and otherwise the sum
+    sizes: SegmentReduce  # a sum of ones, into a vector
+    ddof: int
+    fill_value: Operand | None
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return (Result(self.plain.data.shape, self.dtype),)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,10 +156,37 @@ def segment_reduce(
     mode: str = "strict",
     order: OptionalIndices = None,
     offsets: OptionalIndices = None,
-) -> SegmentReduce:
-    """The sum, mean, max, min or prod of each segment. An empty one gives 0, or 1 for prod."""
-    reduction = _reduction(check, reduce, values)
-    return _segmented(check, values, segments, num_segments, reduction, axis, mode, order, offsets)
+    *,
+    fill_value: OptionalFill = None,
+    ddof: int = 0,
+    keep_dtype: bool = False,
+) -> SegmentReduce | Statistic:
+    """Each segment's sum, mean, max, min, prod, count, var or std, or a nansum and the like.
+
+    An empty segment gives `fill_value`: by default 0, or 1 for prod. A variance divides by the
+    count less `ddof`. The result has NumPy's type for the reduction. With `keep_dtype`, a sum,
+    product or mean has the type of `values`.
+    """
+    reduce = check.choice("reduce", reduce, REDUCTIONS | {x: x for x in STATISTICS})
+    check.shape("values", values)
+    if not is_float(values.dtype):  # so there is no NaN to skip
+        reduce = SKIPPING_NAN.get(reduce, reduce)
+    dtype = check.result_type(values.dtype, reduce, keep_dtype)
+    ddof = check.attributes["ddof"] = check.integer("ddof", ddof)
+    if ddof and reduce not in ("var", "std"):
+        raise check.error(ValueError, "ddof goes with reduce='var' or 'std'")
+    check.length("ddof", ddof)
+    how = "add" if reduce in STATISTICS else reduce, axis, mode, order, offsets
+    plain = _segmented(check, values, segments, num_segments, *how, dtype)
+    if fill_value is not None:
+        check.scalar("fill_value", fill_value, dtype)
+    elif reduce not in STATISTICS:
+        return plain
+    ones = Tensor(segments.shape, "int64")
+    sizes = _segmented(check, ones, segments, num_segments, "add", 0, mode, order, offsets)
+    check.attributes["axis"] = plain.axis  # not that of `sizes`
+    sizes = replace(sizes, values=Access(1, ()))
+    return Statistic(values, reduce, dtype, plain, sizes, ddof, fill_value)
 
 
 @Operator
@@ -222,11 +278,14 @@ def gather_reduce(
     offsets: OptionalIndices = None,
     source_order: OptionalIndices = None,
     source_offsets: OptionalIndices = None,
+    *,
+    keep_dtype: bool = False,
 ) -> GatherReduce:
     """`segment_reduce(table[sources] * weights, segments)`. `weights` span the leading axes."""
     mode, edges = check.mode(mode), _edge_count(check, sources=sources, segments=segments)
-    row, reduction = _row_shape(check, "table", table), _reduction(check, reduce, table)
-    result = Tensor((check.length("num_segments", num_segments), *row), table.dtype)
+    row, reduction = _row_shape(check, "table", table), check.choice("reduce", reduce, REDUCTIONS)
+    dtype = check.result_type(table.dtype, reduction, keep_dtype)
+    result = Tensor((check.length("num_segments", num_segments), *row), dtype)
     scale = None
     if weights is not None:
         check.shape("weights", weights)
@@ -339,12 +398,13 @@ def _segmented(
     mode: str,
     order: Tensor | None,
     offsets: Tensor | None,
+    dtype: str | None = None,
 ) -> SegmentReduce:
     shape, count = check.shape("values", values), check.length("num_segments", num_segments)
     axis, members = check.axis(axis, len(shape)), _edge_count(check, segments=segments)
     message = f"there are {members} segment ids, but values {shape} has another length on {axis=}"
     check.same(shape[axis], members, message)
-    result = Tensor((*shape[:axis], count, *shape[axis + 1 :]), values.dtype)
+    result = Tensor((*shape[:axis], count, *shape[axis + 1 :]), dtype or values.dtype)
     return SegmentReduce(
         result,
         _selections.along(check, result, check.mode(mode), segments, axis),
@@ -356,13 +416,6 @@ def _segmented(
         axis=axis,
         grouping=_grouping(check, order, offsets, members, count),
     )
-
-
-def _reduction(check: Checks, reduce: str, values: Tensor) -> str:
-    reduction = check.choice("reduce", reduce, REDUCTIONS)
-    if reduction == "mean" and getattr(values, "dtype", None) == "bool":
-        raise check.error(TypeError, "there is no mean of type bool")
-    return reduction
 
 
 def _grouping(

@@ -53,6 +53,17 @@ def is_float(dtype: object) -> bool:
     return str(dtype).startswith(("float", "bfloat"))
 
 
+def reduced_type(dtype: str, reduction: str) -> str:
+    """NumPy's type for a reduction of `dtype`."""
+    if reduction == "count":
+        return "int64"
+    if reduction in ("max", "min") or not (is_integer(dtype) or dtype == "bool"):
+        return dtype
+    if reduction in ("mean", "var", "std"):
+        return "float64"
+    return "uint64" if dtype.startswith("u") else "int64"
+
+
 def accumulator(dtype: str, reduction: str = "add") -> str:
     """The type in which a sum, product or mean of `dtype` runs."""
     if reduction == "mean" and is_integer(dtype) and dtype != "uint64":

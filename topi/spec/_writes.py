@@ -1,5 +1,7 @@
 """The operators that write. Each returns a new tensor."""
 
+from dataclasses import replace
+
 from . import _selections
 from ._access import Access, Selection, Step, aligned, flattened
 from ._checks import Checks
@@ -150,13 +152,18 @@ def scatter(
     mode: str,
     reduction: str,
     include_self: bool = True,
+    is_total: bool = False,
 ) -> Write:
-    """A write to any selection. Derivatives are made of this and `gather`."""
+    """A write to any selection. Derivatives are made of this and `gather`.
+
+    With `is_total`, a sum is as accurate as a segment's, rather than that of the plain loop.
+    """
     selection = _selections.select_again(check, a, check.mode(mode), recipe, indices)
     check.values("values", values, a.dtype)
     reduction = check.choice("reduction", reduction, _WRITES)
     spread = _broadcast(check, values, selection)
-    return _reducing(check, a, selection, spread, reduction, include_self)
+    write = _reducing(check, a, selection, spread, reduction, include_self)
+    return replace(write, is_total=check.flag("is_total", is_total))
 
 
 def _reducing(

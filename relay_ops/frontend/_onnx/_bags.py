@@ -141,7 +141,8 @@ def _bags(
     graph: Graph, table: Value, ids: Value, offsets: Value, reduce: str, weights: Value
 ) -> Value:
     weights = None if weights is None else graph.tensor(weights)
-    bags = graph.op(ours.embedding_bag, table, graph.tensor(ids), offsets, reduce, weights)
+    operands = graph.tensor(table), graph.tensor(ids), offsets, reduce, weights
+    bags = graph.emit(ours.embedding_bag(*operands, keep_dtype=True))
     return strided(graph, bags, {0: (0, 1, i64(shape_of(offsets)[0]) - 1)})
 
 

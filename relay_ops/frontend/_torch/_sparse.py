@@ -38,11 +38,12 @@ class SparseMatrix(NamedTuple):
     def times(self, graph: tensors.Graph, other: Node, dtype: str) -> Node:
         table, weights = (tensors.cast(graph, x, dtype) for x in (other, self.values))
         edges = self.columns, self.rows, self.shape[0]
-        return graph.emit(ours.gather_reduce(table, *edges, weights=weights, offsets=self.offsets))
+        options = {"weights": weights, "offsets": self.offsets, "keep_dtype": True}
+        return graph.emit(ours.gather_reduce(table, *edges, **options))
 
     def after(self, graph: tensors.Graph, other: Node, dtype: str) -> Node:
         """`other @ self`."""
         table, weights = (tensors.cast(graph, x, dtype) for x in (other, self.values))
         columns, edges = tensors.permute(graph, table, [1, 0]), (self.rows, self.columns)
-        sums = graph.emit(ours.gather_reduce(columns, *edges, self.shape[1], weights=weights))
-        return tensors.permute(graph, sums, [1, 0])
+        sums = ours.gather_reduce(columns, *edges, self.shape[1], weights=weights, keep_dtype=True)
+        return tensors.permute(graph, graph.emit(sums), [1, 0])

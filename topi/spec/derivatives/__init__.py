@@ -5,7 +5,15 @@ from typing import Any
 from .._algebra import Algebra, T
 from .._operator import Call
 from .._plans import Bags, Plan, Read, Write
-from .._segments import GatherDot, GatherReduce, SegmentReduce, Softmax, SoftmaxChange, WinnerSums
+from .._segments import (
+    GatherDot,
+    GatherReduce,
+    SegmentReduce,
+    Softmax,
+    SoftmaxChange,
+    Statistic,
+    WinnerSums,
+)
 from .._tensors import Tensor
 from ._bags import OfBags
 from ._base import Derivative
@@ -14,15 +22,17 @@ from ._extremes import OfExtreme, OfWinnerSums
 from ._products import OfProduct, OfRemainder
 from ._reads import OfRead
 from ._segments import OfGatheredProduct, OfSoftmax, OfSoftmaxChange
+from ._statistics import OfFilled, OfStatistic, OnTensors
 from ._writes import OfWrite
 
-__all__ = ["derivative", "operands_read", "reads_result"]
+__all__ = ["OnTensors", "derivative", "operands_read", "reads_result"]
 
 _BY_PLAN: dict[type[Plan], type[Derivative[Any]]] = {
     Read: OfRead,
     Write: OfWrite,
     GatherReduce: OfGatherReduce,
     SegmentReduce: OfWrite,
+    Statistic: OfStatistic,
     GatherDot: OfDot,
     Softmax: OfSoftmax,
     SoftmaxChange: OfSoftmaxChange,
@@ -33,6 +43,10 @@ _BY_PLAN: dict[type[Plan], type[Derivative[Any]]] = {
 
 def derivative(ops: Algebra[T], call: Call, result: T | None = None) -> Derivative[T]:
     """Where `reads_result(call)`, the call's `result` spares computing it again."""
+    if isinstance(call.plan, Statistic) and call.plan.fill_value is not None:
+        operands, attributes = (*call.operands[:-1], None), tuple(call.attributes.values())
+        unfilled = call.operator.check(call.check, operands, attributes)
+        return OfFilled(ops, call, derivative(ops, unfilled))
     return _kind(call.plan)(ops, call, result)
 
 

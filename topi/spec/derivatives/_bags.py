@@ -8,7 +8,7 @@ from .._bags import bag_members, bag_winners
 from .._plans import Bags
 from .._reads import gather_elements
 from .._tensors import Tensor, product
-from .._writes import scatter_elements
+from .._writes import scatter
 from ._base import Derivative
 from ._edges import Edges, End
 
@@ -20,7 +20,8 @@ class OfBags(Derivative[T]):
         ops, plan, weights = self.ops, self.plan, self.plan.weights
         if plan.reduce == "max":
             zeros, rows = self._zeros(plan.table.shape), self._helper(bag_winners)
-            return {plan.table: ops.call(scatter_elements, zeros, rows, incoming, 0, "add", "skip")}
+            how = "elements 0 0", "skip", "add"
+            return {plan.table: ops.call(scatter, zeros, incoming, [rows], *how, is_total=True)}
         rows, bags, sizes = self._helper(bag_members)
         if plan.reduce == "mean":
             incoming = self._divided(incoming, ops.reshape(sizes, (plan.shape[0], 1)))

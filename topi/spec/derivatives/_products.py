@@ -17,7 +17,9 @@ class OfProduct(OfWrite[T]):
     def tangent(self, tangents: Mapping[Tensor, T]) -> T:
         ops, plan = self.ops, self.plan
         terms = ops.apply("multiply", self._other_factors(), self._update_tangents(tangents))
-        total = scattered(ops, self._zeros(plan.data.shape), plan.selection, terms, "add")
+        total = scattered(
+            ops, self._zeros(plan.data.shape), plan.selection, terms, "add", is_total=True
+        )
         if plan.data not in tangents:
             return total
         return self._total(total, self._through_data(tangents[plan.data]))

@@ -16,7 +16,9 @@ class OfRead(Derivative[T]):
         ops, plan, found = self.ops, self.plan, {}
         if plan.source in wanted:
             zeros = self._zeros(plan.source.shape)
-            found[plan.source] = scattered(ops, zeros, plan.selection, incoming, "add")
+            found[plan.source] = scattered(
+                ops, zeros, plan.selection, incoming, "add", is_total=True
+            )
         if isinstance(plan.fill_value, Tensor) and plan.fill_value in wanted:
             rows, _ = plan.selection.row_shapes()
             filled = gathered(ops, ops.full(rows, False, "bool"), plan.selection, True)

@@ -33,13 +33,16 @@ class OfWrite(Derivative[T]):
         data = tangents.get(plan.data, self._zeros(plan.data.shape))
         updates = self._update_tangents(tangents)
         if plan.reduction not in ("min", "max"):
-            return scattered(ops, data, plan.selection, updates, plan.reduction, plan.include_self)
+            how = plan.reduction, plan.include_self, plan.is_total
+            return scattered(ops, data, plan.selection, updates, *how)
         data_won, updates_won, winners = self._winners()
         data, updates = (
             ops.where(data_won, data, self.dtype),
             ops.where(updates_won, updates, self.dtype),
         )
-        total = scattered(ops, data, plan.selection, updates, "add", plan.include_self)
+        total = scattered(
+            ops, data, plan.selection, updates, "add", plan.include_self, is_total=True
+        )
         return self._divided(total, winners)
 
     def _shares(self, incoming: T, wanted: Collection[Tensor]) -> tuple[T | None, T | None]:
