@@ -229,14 +229,16 @@ def test_an_exported_program_is_imported():
 def test_onnx_export():
     import onnxruntime
 
-    calls = [on_tensors(x)[0] for x in (*STATISTICS, "max")]
+    def narrow_sum(values):
+        return takeput.segment_reduce((values > 2).byte(), IDS % 9, 5, fill_value=7)
+
+    calls = [narrow_sum, *(on_tensors(x)[0] for x in STATISTICS)]
     module, values = Module(lambda x: [call(x) for call in calls]), torch.tensor(WITH_NANS).float()
     exported = torch.onnx.export(module.eval(), (values,), dynamo=True, verbose=False)
     session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString())
     for given in (values, torch.tensor(VALUES).float()):
         found = session.run(None, {session.get_inputs()[0].name: given.numpy()})
-        # ONNX leaves open whether a NaN wins a max.
-        for actual, call in list(zip(found, calls, strict=True))[: 7 if given is values else 8]:
+        for actual, call in zip(found, calls, strict=True):
             assert_near(actual, call(given).numpy())
 
 

@@ -145,6 +145,21 @@ def test_torch_scatter_keeps_pytorchs_types(ids):
     assert_same(torch_scatter.scatter_sum(table, ids, 0).numpy(), np.uint8([[88, 4]]))
 
 
+@sample
+def test_an_imported_sparse_product_keeps_pytorchs_type():
+    class Product(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("matrix", torch.tensor([[1, 2], [0, 3]]).int().to_sparse())
+
+        def forward(self, x):
+            return self.matrix @ x
+
+    x = torch.tensor([[1, 2], [3, 4]]).int()
+    found = takeput.compile(torch.export.export(Product(), (x,)))(x.numpy())
+    assert_same(found, np.int32([[7, 10], [9, 12]]))
+
+
 @pytest.mark.parametrize("on", ["llvm", pytest.param("llvm-large", marks=sweep)])
 def test_a_weighted_bag_has_the_bits_of_gather_reduce(on, monkeypatch, rng):
     backends.use(on, monkeypatch)

@@ -29,8 +29,21 @@ from ._composites import composed
 _TORCH_NAMES = {"add": "sum", "mean": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 
+def _where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """ONNX Runtime has no Where for booleans and most integer types, so those go by int64."""
+    dtype = chosen.dtype
+    if dtype.is_floating_point or dtype.is_complex or dtype in (torch.int32, torch.int64):
+        return torch.where(condition, chosen, other)
+    return torch.where(condition, chosen.long(), other.long()).to(dtype)
+
+
+class _OnnxAlgebra(TensorAlgebra):
+    def apply(self, function: str, *operands: torch.Tensor) -> torch.Tensor:
+        return _where(*operands) if function == "where" else super().apply(function, *operands)
+
+
 def in_aten(call: Call) -> Any:
-    ops = TensorAlgebra(call.operands[0].value.device, False)
+    ops = _OnnxAlgebra(call.operands[0].value.device, False)
     if isinstance(call.plan, Read):
         return _gather(call.plan)
     return _scatter(ops, call.plan) if type(call.plan) is Write else composed(ops, call)
@@ -41,7 +54,7 @@ def _gather(plan: Read) -> torch.Tensor:
     if plan.selection.mode in DROPPING_MODES:
         fill = plan.fill_value.value if isinstance(plan.fill_value, Tensor) else plan.fill_value
         rows = table.index_select(0, torch.where(kept, ids, 0))
-        rows = torch.where(kept[:, None], rows, torch.as_tensor(fill).to(table))
+        rows = _where(kept[:, None], rows, torch.as_tensor(fill).to(table))
     else:
         rows = table.index_select(0, torch.where(kept, ids, table.shape[0]))
     return rows.reshape(plan.selection.shape)

@@ -50,7 +50,7 @@ class _Bags(Groups):
 
     def result(self) -> te.Tensor:
         plan, weights = self._plan, self._plan.weights
-        weight = weights and (lambda rank, at: weights.value(*self._member(rank, at[0])))
+        weight = (lambda rank, at: weights.value(*self._member(rank, at[0]))) if weights else None
         reduction = "add" if plan.reduce == "sum" else plan.reduce
         return self.gather_reduce(
             plan.shape, plan.dtype, reduction, self._value, weight, self._if_counted

@@ -51,7 +51,8 @@ def segment_reduce(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
     def of_member(access: Access) -> Term:
         return lambda rank, at: reader.element(access, groups.place(rank, at), dtype)
 
-    how, weight = (plan.data.shape, dtype, plan.reduction), plan.scale and of_member(plan.scale)
+    how = plan.data.shape, dtype, plan.reduction
+    weight = of_member(plan.scale) if plan.scale else None
     if not isinstance(plan, GatherReduce):
         return [groups.gather_reduce(*how, of_member(plan.values), weight)]
     source = groups.lookup(plan.sources, plan.table, plan.selection.mode)

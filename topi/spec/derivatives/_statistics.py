@@ -23,6 +23,8 @@ class OnTensors(Segmented[T]):
     @cached_property
     def values(self) -> T:  # type: ignore[override]
         values = self.plan.values
+        if not is_float(values.dtype):
+            return values.value
         return only_kept(self._ops, values.value, self.plan.plain.selection, values.dtype)
 
     @cached_property
@@ -45,7 +47,7 @@ class OnTensors(Segmented[T]):
         plain = self.plan.plain
         grouping = End.of(plain.segments, plain.grouping).grouping
         how = self._count, reduction, plain.axis, plain.selection.mode, *grouping
-        keep_dtype = dtype == self.plan.values.dtype
+        keep_dtype = dtype == self.plan.values.dtype  # it only matters to `plain`
         return self._ops.call(
             segment_reduce, by_member, plain.segments.value, *how, keep_dtype=keep_dtype
         )
