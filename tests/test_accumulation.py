@@ -55,12 +55,12 @@ CASES = {
         [3],
     ),
     "uint8 bag mean": (
-        lambda o, a, i: o.embedding_bag(a, i, reduce="mean"),
+        lambda o, a, i: o.embedding_bag(a, i, reduce="mean", keep_dtype=True),
         [A([[200]], "u1"), A([[0, 0]])],
         [[200]],
     ),
     "an integer mean rounds down": (
-        lambda o, a, i: o.embedding_bag(a, i, reduce="mean"),
+        lambda o, a, i: o.embedding_bag(a, i, reduce="mean", keep_dtype=True),
         [A([[-128], [-127]], "i1"), A([[0, 1]])],
         [[-128]],
     ),
