@@ -99,14 +99,17 @@ def _gather_reduce(
 ) -> torch.Tensor:
     dtype = type_name(table.dtype)
     dtype = dtype if keep_dtype else spec.reduced_type(dtype, reduce)
+    weights = None if weights is None else _as_terms(ops, weights, dtype)
     sources, segments = (
         _resolved(ops, table.shape[0], sources, mode),
         _resolved(ops, count, segments, mode),
     )
-    rows = _widened(ops, _as_terms(ops, _rows(ops, table, sources, "skip"), dtype))
-    if weights is not None:
-        rows = rows * weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
     kept = torch.where(sources < 0, -1, segments)
+    rows = _rows(ops, table, torch.where(kept < 0, -1, sources), "skip")
+    rows = _widened(ops, _as_terms(ops, rows, dtype))
+    if weights is not None:
+        weights = weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
+        rows = rows * torch.where(kept.reshape(-1, *[1] * (rows.ndim - 1)) < 0, 0, weights)
     return ops.astype(_into(ops, count, reduce == "mul", rows, kept, reduce, False), dtype)
 
 
@@ -226,9 +229,11 @@ def _bags(ops: TensorAlgebra, plan: Bags) -> torch.Tensor:
     table, offsets = plan.table.value, plan.offsets and plan.offsets.value
     options = plan.mode, plan.padding_idx, plan.include_last_offset
     rows, bags, count = _members(ops, table, plan.indices.value, offsets, *options)
-    values = _widened(ops, _as_terms(ops, _rows(ops, table, rows, "skip"), plan.dtype))
+    values = _rows(ops, table, torch.where(bags < 0, -1, rows), "skip")
+    values = _widened(ops, _as_terms(ops, values, plan.dtype))
     if plan.weights is not None:
-        values = values * plan.weights.value.reshape(-1, 1)
+        weights = _as_terms(ops, plan.weights.value, plan.dtype).reshape(-1)
+        values = values * torch.where(bags < 0, 0, weights)[:, None]
     return ops.astype(_into(ops, count, 0, values, bags, plan.reduce, False), plan.dtype)
 
 
