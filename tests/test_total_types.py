@@ -160,16 +160,24 @@ def test_an_imported_sparse_product_keeps_pytorchs_type():
     assert_same(found, np.int32([[7, 10], [9, 12]]))
 
 
+def test_scatter_std_of_a_million_draws():
+    draws = torch.normal(1000, 1, (10**6, 2), generator=torch.Generator().manual_seed(0))
+    for ids in torch.zeros(10**6, dtype=torch.int64), torch.zeros_like(draws, dtype=torch.int64):
+        found = torch_scatter.scatter_std(draws, ids, 0)
+        np.testing.assert_allclose(found[0], draws.double().std(0), 1e-4)
+
+
 @pytest.mark.parametrize("on", ["llvm", pytest.param("llvm-large", marks=sweep)])
-def test_a_weighted_bag_has_the_bits_of_gather_reduce(on, monkeypatch, rng):
+@pytest.mark.parametrize(("size", "width"), [(30, 70), (300, 8), (70_000, 8), (300, 1)])
+def test_a_weighted_bag_has_the_bits_of_gather_reduce(on, monkeypatch, rng, size, width):
     backends.use(on, monkeypatch)
-    table, rows = rng.normal(size=(50, 70)).astype("f4"), rng.integers(0, 50, 600)
-    weights, offsets = rng.normal(size=600).astype("f4"), np.arange(0, 601, 30)
+    table, rows = rng.normal(size=(50, width)).astype("f4"), rng.integers(0, 50, 5 * size)
+    weights, offsets = rng.normal(size=5 * size).astype("f4"), np.arange(6) * size
     expected = takeput.gather_reduce(table, rows, Segments.from_offsets(offsets), weights=weights)
     for bags, options in (
         ((rows, offsets, "sum", weights), {"include_last_offset": True}),
         ((rows, offsets[:-1], "sum", weights), {}),
-        ((rows.reshape(20, 30), None, "sum", weights.reshape(20, 30)), {}),
+        ((rows.reshape(5, size), None, "sum", weights.reshape(5, size)), {}),
     ):
         assert_same(takeput.embedding_bag(table, *bags, **options), expected)
 

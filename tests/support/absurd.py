@@ -51,7 +51,7 @@ CASES = {
     "group": ("i:e s", {}),
     "sorted_offsets": ("i:e s", {}),
     "segment_ids": ("i:e s", {}),
-    "segment_reduce": ("f:ew i:e s - -", {"reduce": "mean"}),
+    "segment_reduce": ("f:ew i:e s - - -", {"reduce": "mean"}),
     "segment_argmax": ("f:ew i:e s - -", {}),
     "segment_argmin": ("f:ew i:e s i:e i:t", {}),
     "segment_softmax": ("f:ew i:e s - -", {}),
