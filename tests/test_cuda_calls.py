@@ -212,10 +212,11 @@ def test_each_gpu_gets_its_own_kernel_and_the_current_one_stays(gpus):
 
 @pytest.mark.parametrize("gradient", [False, True])
 def test_pytorchs_switch_selects_the_deterministic_kernels(gpus, rng, gradient):
+    count = 100 if gradient else 300  # a gradient is a total, in order only within a block
     values = torch.from_numpy(
-        rng.normal(size=(300, 2)).astype("f4") * 10 ** rng.random((300, 1), "f")
+        rng.normal(size=(count, 2)).astype("f4") * 10 ** rng.random((count, 1), "f")
     )
-    ids, zeros = torch.zeros(300, dtype=torch.int64), torch.zeros(2, 2)
+    ids, zeros = torch.zeros(count, dtype=torch.int64), torch.zeros(2, 2)
     in_order = takeput.index_add(zeros, 0, ids, values)
     zeros, ids, values = on_gpu(zeros, ids, values)
 

@@ -11,13 +11,13 @@ from tvm import tirx
 from topi.tir import (
     Binary,
     Expr,
+    calls,
     collect,
     combine,
     dtype_of,
     equal,
     i64,
     identity,
-    is_call,
     positions,
     product,
     rewrite,
@@ -62,9 +62,8 @@ class Fold:
         if any(uses([axis.extent for axis in stage.over], axis.var) for axis in stage.over):
             return None
         merges: list[tuple[str, Merge]] = [(name, partial(combine, name)) for name in _COMBINERS]
-        # Integers are cast or reinterpreted, so that they wrap.
-        terms = [cast.value for cast in collect(step, tirx.Cast)]
-        terms += [x.args[0] for x in collect(step, tvm.ir.Call) if is_call(x, "tirx.reinterpret")]
+        # Arithmetic that wraps has its term deep inside.
+        terms = [x for x in collect(step, tvm.ir.Expr)[::-1] if x.ty == stage.total.ty]
         if type(step) in _TVM_COMBINERS:
             merges, terms = [(_TVM_COMBINERS[type(step)], type(step))], [step.b]
         elif isinstance(step, tirx.Select):
@@ -72,7 +71,7 @@ class Fold:
         for term in terms:
             if dtype_of(term) == dtype_of(stage.total) and not uses(term, stage.total):
                 for name, merge in merges:
-                    if equal(merge(stage.total, term), step):
+                    if _is_same_step(merge(stage.total, term), step):
                         return Fold(stage, name, merge, term, in_order)
         return None
 
@@ -114,3 +113,13 @@ class Fold:
         """Whether it sums `BLOCK_TERMS` terms at a time, so that its error does not grow."""
         is_sum = self.combiner == "add" and dtype_of(self.stage.total) == "float32"
         return is_sum and not self.in_order
+
+
+def _is_same_step(made: Expr, found: Any) -> bool:
+    """TVM widens the integers in a test for NaN when it makes a function's indices 64 bits wide."""
+    if isinstance(made, tirx.Select) and isinstance(made.false_value, tirx.Select):
+        parts = [[x.true_value, x.false_value] for x in (made, found) if isinstance(x, tirx.Select)]
+        return (
+            len(parts) == 2 and equal(*parts) and bool(calls(found.condition, "tirx.reinterpret"))
+        )
+    return equal(made, found)

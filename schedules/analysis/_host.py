@@ -50,6 +50,11 @@ define i32 @takeput_keep_rolled() {
   call void @llvm.sideeffect() convergent
   ret i32 0
 }
+define i32 @takeput_keep_in_memory(ptr %array) {
+  %place = alloca ptr
+  store volatile ptr %array, ptr %place
+  ret i32 0
+}
 declare void @llvm.sideeffect()
 !0 = !{i32 1}
 """

@@ -4,6 +4,7 @@ Each destination is read and written once, and its total may be wider than it is
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import tvm
 from tvm import tirx
@@ -11,16 +12,15 @@ from tvm import tirx
 from topi.spec import is_float
 from topi.tir import (
     FALSE,
+    IF_THEN_ELSE,
     Buffer,
     Expr,
-    Load,
     all_of,
-    distinct,
+    calls,
     dtype_of,
     equal,
     i64,
     position,
-    positions,
     rewrite,
     substitute,
     unsigned,
@@ -28,13 +28,28 @@ from topi.tir import (
     variable,
 )
 
-from ..analysis import Axis, Fold, Reduce, Values, loads, size, total_bytes, values_at
+from ..analysis import (
+    Axis,
+    Fold,
+    Reduce,
+    Values,
+    loads,
+    replace_positions,
+    size,
+    total_bytes,
+    values_at,
+)
 from . import _sort
+from ._intrinsics import keep_rolled
 from ._positions import bind_likely_positions
+from ._prefetch import Upcoming
 from ._threads import Share, share_out
 from ._totals import Totals
 from ._updates import Updates
 from ._work import MISS_WORK
+
+_COPIES_AHEAD = 48
+_WEIGHT_TYPES = "float32", "float64"
 
 
 def applies(updates: Updates) -> Expr:
@@ -113,30 +128,38 @@ def _runs(updates: Updates, items: _sort.Sorted, kept: Expr) -> tuple[Expr, Buff
 def _in_sorted_order(updates: Updates, items: _sort.Sorted, kept: Expr) -> Callable[[Expr], Expr]:
     """From a rank to its update's value.
 
-    The indices in a value are copied in order, so that a prefetch can tell which rows are to come.
+    What an update reads once, an index or a weight, is copied in order. A prefetch can then tell
+    which rows are to come.
     """
     context, code, outer = updates.context, updates.context.code, updates.outer
-    value, point = updates.stage.value, variable("point")
-    indices = distinct(loads([index.raw for index in positions(value)]))
-    copied: list[Expr] = [x for x in indices if any(uses(x, axis.var) for axis in outer)]
-    sources = [*substitute(copied, values_at(outer, point)), point]
-    copies = [code.array("sorted", items.count, dtype_of(x), "global") for x in sources]
+    value, point, place = updates.stage.value, variable("point"), variable("place")
+    sources: list[Expr] = []
+    copies: list[Buffer] = []
+
+    def copy_of(source: Expr) -> Expr:
+        if not any(uses(source, axis.var) for axis in outer):
+            return source
+        sources.append(substitute(source, values_at(outer, point)))
+        copies.append(code.array("sorted", items.count, dtype_of(source), "global"))
+        return copies[-1][place]
+
+    value = replace_positions(value, lambda index: replace(index, raw=copy_of(index.raw)).marker())
+    if updates.tail and not calls(value, IF_THEN_ELSE):  # which may keep a load in bounds
+        weights = [x for x in updates.scalars if dtype_of(x) in _WEIGHT_TYPES]
+        is_weight = lambda load: any(equal(load, x) for x in weights)  # noqa: E731
+        value = rewrite(value, tvm.ir.TensorLoad, lambda x: copy_of(x) if is_weight(x) else x)
+    own = position(items.point(place), items.count, "fast", "", "")  # so that it is prefetched
+    value = substitute(value, values_at(outer, own))
 
     def copy(share: Share) -> None:
         with code.between("rank", *share.of(code, kept)) as rank:
+            keep_rolled(code)
+            later = code.let("later", items.point(tirx.min(rank + _COPIES_AHEAD, kept - 1)))
+            Upcoming(code, loads(sources)).prefetch({point: later})
             at = {point: code.let("point", items.point(rank))}
             for source, array in zip(sources, copies, strict=True):
                 code.store(array, rank, substitute(source, at))
 
-    share_out(context, kept * (MISS_WORK if copied else 8), copy)
-
-    def value_at(rank: Expr) -> Expr:
-        def from_copy(load: Load) -> Expr:
-            return next(
-                (y[rank] for x, y in zip(copied, copies, strict=False) if equal(x, load)), load
-            )
-
-        own = position(copies[-1][rank], items.count, "fast", "", "")
-        return substitute(rewrite(value, tvm.ir.TensorLoad, from_copy), values_at(outer, own))
-
-    return value_at
+    if sources:
+        share_out(context, kept * MISS_WORK, copy)
+    return lambda rank: substitute(value, {place: rank})

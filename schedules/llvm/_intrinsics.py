@@ -49,6 +49,11 @@ def keep_rolled(code: Code) -> None:
     code.evaluate(tirx.call_extern("int32", "takeput_keep_rolled"))
 
 
+def keep_in_memory(code: Code, array: Buffer) -> None:
+    """For a local array that is seldom used. LLVM would carry it through loops in registers."""
+    code.evaluate(tirx.call_extern("int32", "takeput_keep_in_memory", tirx.address_of(array[0])))
+
+
 def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     """One of two int64 values, never by a branch."""
     return tirx.call_pure_extern("int64", "takeput_choose", i64(condition), then, otherwise)

@@ -22,7 +22,7 @@ from topi.tir import (
     substitute,
 )
 
-from ..analysis import Reduce, Values, count, offset_of, stride
+from ..analysis import Reduce, Values, count, loads, offset_of, stride
 from ._intrinsics import likely
 from ._machine import Context
 from ._prefetch import Upcoming, indexed_loads
@@ -59,8 +59,8 @@ def unclamped_members(
     if not len(tables) == len(indices) == len(stage.over) == 1:
         return None
     (index,), (member,) = indices, stage.over
-    load = index.raw.value if isinstance(index.raw, tirx.Cast) else index.raw
-    if not isinstance(load, tvm.ir.TensorLoad) or not _runs_on(context, load, member.var):
+    load, *others = loads(index.raw) or [None]
+    if load is None or others or not _runs_on(context, load, member.var):
         return None
     end = substitute(offset_of(load), {member.var: i64(0)}) + member.extent
     has_room = guarded(member.extent > 0, end + ahead <= count(load.source), FALSE)

@@ -91,7 +91,7 @@ def gather_packed_rows(context: Context, step: Step) -> str | None:
 def reduce_packed_rows(context: Context, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Reduce) or not (row := _PackedRow.of(context, stage)):
         return None
-    if not (totals := _PackedTotals.of(context, Fold.of(stage), row.column)):
+    if not (totals := _PackedTotals.of(context, Fold.of(stage))):
         return None
     totals.row = row
     totals.run()
@@ -105,7 +105,9 @@ class _PackedTotals(Totals):
     def unit(self) -> int:
         return 1 << self.row.width.bit_length()  # its tiles are static, so a row is never divided
 
-    def each_tile(self, columns: tuple[Expr, Expr], body: Callable[[Tile], None]) -> None:
+    def each_tile(
+        self, columns: tuple[Expr, Expr], widest: int, body: Callable[[Tile], None]
+    ) -> None:
         with self.context.code.when(columns[0] < columns[1]):
             for span in self.row.spans():
                 body(_PackedTile(span, self.stage.total))

@@ -30,6 +30,7 @@ from ._updates import Updates
 
 _COUNT_BITS = BLOCK_TERMS.bit_length() - 1  # of a destination's state; those above hold its slot
 _STATES_PER_TERM = 4
+_MOST_SHIFT = 5  # the rows whose states share a cache line then have one owner
 
 
 def is_needed(updates: Updates) -> bool:
@@ -93,7 +94,9 @@ def spilling(updates: Updates) -> Iterator[Updates]:
 
 def _shift(updates: Updates) -> Expr:
     """Dense rows start at least a width apart, so a shift numbers them without a division."""
-    return guarded(_has_dense_rows(updates), bit_length(size(updates.tail)) - 1, i64(0))
+    return guarded(
+        _has_dense_rows(updates), tirx.min(bit_length(size(updates.tail)) - 1, _MOST_SHIFT), i64(0)
+    )
 
 
 def _has_dense_rows(updates: Updates) -> Expr:

@@ -1,37 +1,33 @@
 """The CPU's one loop for gather-reduce: bags, segments, sorted scatters and a model's columns.
 
-A tile of a group's row stays in registers while its members stream past. Threads divide the
-members, not the groups. A long group, such as a graph's hub, is cut into parts that follow from its
-length, and a part that spans several shares is divided by its columns.
+A tile of a group's row stays in registers while its members stream past. Short groups come first,
+in a loop that has nothing else to do. A long one is summed in blocks. A hub is also cut into parts,
+and a part that spans several threads' shares is divided by its columns.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tvm import tirx
 
 from topi.tir import (
+    BLOCK_TERMS,
     FALSE,
-    IF_THEN_ELSE,
     TRUE,
     Buffer,
     Expr,
     Load,
-    Var,
     all_of,
     distinct,
     dtype_of,
-    equal,
     guarded,
     i64,
-    is_call,
     is_constant,
     positions,
     substitute,
-    unsigned,
     uses,
     variable,
 )
@@ -43,13 +39,15 @@ from ..analysis import (
     Reduce,
     Values,
     bind_values,
+    every,
     item_bytes,
     loads,
     size,
     stride,
     values_at,
 )
-from ._intrinsics import finish_streaming, keep_rolled, likely, shift_down, unfused
+from ._groups import Cut, Groups, start_of_ragged
+from ._intrinsics import finish_streaming, keep_in_memory, keep_rolled, shift_down, unfused
 from ._lanes import add_along, wide_type
 from ._lookahead import later_members, unclamped_members
 from ._loops import store_at
@@ -57,55 +55,50 @@ from ._machine import LINE_BYTES, Context
 from ._positions import bind_likely_positions
 from ._prefetch import Upcoming, from_memory, indexed_loads, members_ahead
 from ._rows import has_rows_of, streams_to
-from ._threads import SHARES, WHOLE, Share, in_chunks, share_out
-from ._tiles import WIDEST_TILE, Tile, each_tile, widest_tile
+from ._threads import WHOLE, Share, in_chunks, share_out
+from ._tiles import NARROW_TILE, WIDEST_TILE, Tile, each_tile, widest_tile
 from ._work import ELEMENT_WORK, MISS_WORK, beyond_cache, element_work, reduction_work
 
 T = TypeVar("T", bound="Totals")
 _SPLIT_BYTES = 128  # the least part of a row that is worth reading on its own
-_GROUP_MEMBERS = 2  # starting and storing a group costs as much as this many members
+_FEW_GROUPS = 32  # so few would balance poorly, so they are divided as long ones are
 
 
-class _Cut(NamedTuple):
-    """Where one thread's work ends and the next one's starts."""
+class _Part(NamedTuple):
+    """Some members and columns of a long group."""
 
-    group: Expr
-    part: Expr
-    piece: Expr  # a row is a number of pieces, each some columns of one head
+    at: Values
+    members: tuple[Expr, Expr]
+    columns: tuple[Expr, Expr]
+    is_whole: Expr  # whether those are all of its members
+    kept: Load  # where its totals go otherwise
 
 
 @dataclass
 class Totals:
     context: Context
     fold: Fold
-    groups: Axes  # these choose the members
+    groups: Groups
     heads: Axes  # these lie between the groups and the column
     column: Axis
-    start: Expr | None  # where offsets bound the groups, the rank of a group's first member
 
     @classmethod
-    def of(
-        cls: type[T], context: Context, fold: Fold | None, column: Var | None = None
-    ) -> T | None:
-        """None unless its groups are ragged, or neighbouring columns read neighbouring elements.
-
-        `column` is one that the caller knows to be so.
-        """
+    def of(cls: type[T], context: Context, fold: Fold | None) -> T | None:
+        """None unless it has members, or neighbouring columns read neighbouring elements."""
         if not fold or not (stage := fold.stage).axes or not stage.over:
             return None
         choosers = [size(stage.over), *(index.raw for index in positions(stage.value))]
-        start, (*lead, last) = _start_of_ragged(stage), stage.axes
-        steps = [stride(x, last.var) for x in loads(stage.value)]
-        has_columns = column is not None or (
-            not uses(choosers, last.var)
-            and all(is_constant(x, 0) or is_constant(x, 1) for x in steps)
-        )
+        start, (*lead, last) = start_of_ragged(stage), stage.axes
+        # Members are summed in the same way in any layout, so that strides change no bit.
+        has_members = start is not None or uses(choosers[1:], stage.over[-1].var)
+        has_columns = not uses(choosers, last.var) and (has_members or _is_dense_along(stage, last))
         if start is not None and not any(uses(choosers, axis.var) for axis in stage.axes[1:]):
-            row = stage.axes[1:]
+            groups, row = Groups(context, fold, stage.axes[:1], start), stage.axes[1:]
             if has_columns:
-                return cls(context, fold, stage.axes[:1], row[:-1], last, start)
-            return cls(context, fold, stage.axes[:1], row, Axis(variable("column"), i64(1)), start)
-        return cls(context, fold, tuple(lead), (), last, None) if has_columns else None
+                return cls(context, fold, groups, row[:-1], last)
+            return cls(context, fold, groups, row, Axis(variable("column"), i64(1)))
+        groups = Groups(context, fold, tuple(lead), None)
+        return cls(context, fold, groups, (), last) if has_columns else None
 
     @property
     def stage(self) -> Reduce:
@@ -118,25 +111,28 @@ class Totals:
 
     def run(self, has_threads: bool = False) -> None:
         """`has_threads` is for a caller that has already found the work large."""
-        code, row = self.context.code, size((*self.heads, self.column))
-        slots = self._slots
-        parts = code.array("parts", slots * row, _stored_as(self.stage.total), "global")
-        # A long group's first slot names it. Its other parts follow.
-        owners = code.array("owners", slots, "int64", "global")
-        slots = code.once("slots", slots)
-        with code.loop("slot", slots) as slot:
-            keep_rolled(code)
-            code.store(owners, slot, i64(-1))
-        reduce = partial(self._reduce, slots, parts, owners)
-        if has_threads:
-            in_chunks(code, reduce)
-        else:
-            share_out(self.context, self._work, reduce)
-        with code.loop("slot", slots) as slot, code.when(owners[slot] >= 0):
-            self._join(code.let("group", owners[slot]), slot, parts)
+        context, code, row = self.context, self.context.code, (*self.heads, self.column)
+        divide = (
+            partial(in_chunks, code) if has_threads else partial(share_out, context, self._work)
+        )
+        slots = self.groups.slots(row)
+        has_long = code.cell("has_long", i64(0))
+        divide(partial(self._short_groups, has_long))
+        with code.when(has_long[0] != 0):
+            parts = code.array("parts", slots * size(row), _stored_as(self.stage.total), "global")
+            # A hub's first slot names it. Its other parts follow.
+            owners = code.array("owners", slots, "int64", "global")
+            slots = code.once("slots", slots)
+            with code.loop("slot", slots) as slot:
+                keep_rolled(code)
+                code.store(owners, slot, i64(-1))
+            divide(partial(self._long_groups, slots, parts, owners))
+            with code.loop("slot", slots) as slot, code.when(owners[slot] >= 0):
+                self._join(code.let("group", owners[slot]), slot, parts)
 
-    def each_tile(self, columns: tuple[Expr, Expr], body: Callable[[Tile], None]) -> None:
-        widest = widest_tile(self.context.machine, self.stage.total)
+    def each_tile(
+        self, columns: tuple[Expr, Expr], widest: int, body: Callable[[Tile], None]
+    ) -> None:
         each_tile(self.context.code, self.column.var, self.stage.total, columns, widest, body)
 
     @contextmanager
@@ -184,83 +180,132 @@ class Totals:
                 partial(loop, partial(clamped, near_by, FALSE)),
             )
 
-    def _reduce(self, slots: Expr, parts: Buffer, owners: Buffer, share: Share) -> None:
-        code, stage, width = self.context.code, self.stage, self.column.extent
-        units = code.once("units", shift_down(width + (self.unit - 1), self.unit))
-        pieces = code.once("pieces", size(self.heads) * units)
-        begin, end = _Cut(i64(0), i64(0), i64(0)), _Cut(self._count - 1, i64(0), i64(0))
+    def _short_groups(self, has_long: Buffer, share: Share) -> None:
+        code, stage, groups = self.context.code, self.stage, self.groups
+        first, last = i64(0), groups.count
         if share is not WHOLE:
-            begin, end = (self._cut(x, slots, pieces) for x in (share.first, share.last))
+            first, last = groups.first_from(share.first), groups.first_from(share.last)
         streams = FALSE if share is WHOLE else code.let("streams", self._streams)
-        joined = code.array("joined", WIDEST_TILE, self.fold.joined_type)
-        with code.between("group", begin.group, end.group + 1) as group:
-            at = bind_values(code, self.groups, group)
-            length = code.once("length", substitute(size(stage.over), at))
-            count = code.once("count", self._part_count(group, length, slots))
-            is_first, is_last = group.equal(begin.group), group.equal(end.group)
-            if share is WHOLE:
-                is_first = is_last = FALSE
-            first_part = code.once("first_part", tirx.Select(is_first, begin.part, i64(0)))
-            last_part = code.once(
-                "last_part", tirx.Select(is_last, tirx.min(end.part + 1, count), count)
-            )
-            with (
-                code.between("part", first_part, last_part) as part,
-                code.loop("head", size(self.heads)) as head,
-            ):
-                keep_rolled(code)
-                low = tirx.Select(tirx.all(is_first, part.equal(begin.part)), begin.piece, i64(0))
-                high = tirx.Select(tirx.all(is_last, part.equal(end.part)), end.piece, pieces)
-                left, right = (
-                    code.once("edge", tirx.min(tirx.max(x - head * units, 0) * self.unit, width))
-                    for x in (low, high)
+        longest, met_long = self._longest_short(share), code.cell("met_long", i64(0))
+
+        def reduce(group: Expr, at: Values, length: Expr) -> None:
+            with every(code, self.heads) as head:
+                here, zero = at | head, {self.column.var: i64(0)}
+                initial, finish, target = substitute(
+                    (stage.initial, stage.finish, stage.target), here
                 )
-                here, terms = at | values_at(self.heads, head), self.context.thresholds.part_terms
-                first = code.once("first", part * terms)
-                last = code.once("last", tirx.Select(part + 1 < count, first + terms, length))
-                slot = code.once("slot", self._first_slot(group) + part)
-                kept = parts[(slot * size(self.heads) + head) * width + self.column.var]
-                is_whole = TRUE if is_constant(slots, 0) else count.equal(1)
-                initial = guarded(is_whole, substitute(stage.initial, here), self.fold.identity)
-                finish, target = substitute((stage.finish, stage.target), here)
 
-                def store(whole: Callable[[], None], in_part: Callable[[], None]) -> None:
-                    def keep() -> None:
-                        code.store(owners, slot - part, group)
-                        in_part()
-
-                    code.branch(is_constant(slots, 0) or likely(is_whole), whole, keep)
-
-                def reduce(tile: Tile) -> None:
+                def reduce_tile(tile: Tile) -> None:
                     self._prefetch_old_row(tile, here, group, share)
                     tile.store(initial)
-                    blocks = nullcontext((first, last))
-                    with (
-                        tile.in_blocks(first, last, joined) if self.fold.has_blocks else blocks
-                    ) as block:
-                        self.add_members(tile, here, *block, share)
-                    store(
-                        partial(tile.finish, finish, target, streams),
-                        partial(tile.store, stage.total.astype(dtype_of(parts)), kept),
-                    )
+                    self.add_members(tile, here, i64(0), length, share)
+                    tile.finish(finish, target, streams)
 
-                def reduce_element() -> None:
-                    total, zero = (
-                        self._total_along(here, initial, first, last),
-                        {self.column.var: i64(0)},
-                    )
-                    store(
-                        partial(store_at, code, target, finish, zero | {stage.total: total}),
-                        partial(store_at, code, kept, total.astype(dtype_of(parts)), zero),
-                    )
-
-                if is_constant(width, 1):
-                    with code.when(left < right):
-                        reduce_element()
+                if is_constant(self.column.extent, 1):
+                    total = self._total_along(here, initial, i64(0), length)
+                    store_at(code, target, finish, zero | {stage.total: total})
                 else:
-                    self.each_tile((left, right), reduce)
+                    self.each_tile((i64(0), self.column.extent), self._widest, reduce_tile)
+
+        with code.between("group", first, last) as group:
+            at = bind_values(code, groups.axes, group)
+            length = code.once("length", substitute(groups.length, at))
+            code.branch(
+                length <= longest,
+                partial(reduce, group, at, length),
+                partial(code.store, met_long, 0, i64(1)),
+            )
+        with code.when(met_long[0] != 0):
+            code.store(has_long, 0, i64(1))
         with code.when(streams):
             finish_streaming(code)
+
+    def _long_groups(self, slots: Expr, parts: Buffer, owners: Buffer, share: Share) -> None:
+        code, groups, width = self.context.code, self.groups, self.column.extent
+        units = code.once("units", shift_down(width + (self.unit - 1), self.unit))
+        pieces = code.once("pieces", size(self.heads) * units)
+        begin, end = Cut(i64(0), i64(0), i64(0)), Cut(groups.count - 1, i64(0), i64(0))
+        if share is not WHOLE:
+            begin, end = (groups.cut(x, slots, pieces) for x in (share.first, share.last))
+        joined = code.array("joined", WIDEST_TILE, self.fold.joined_type)
+        keep_in_memory(code, joined)
+        longest, terms = self._longest_short(share), self.context.thresholds.part_terms
+        with code.between("group", begin.group, end.group + 1) as group:
+            at = bind_values(code, groups.axes, group)
+            length = code.once("length", substitute(groups.length, at))
+            with code.when(length > longest):
+                count = code.once("count", groups.part_count(group, length, slots))
+                is_first = group.equal(begin.group)
+                is_last = FALSE if share is WHOLE else group.equal(end.group)
+                first_part = code.once("part", tirx.Select(is_first, begin.part, i64(0)))
+                last_part = tirx.Select(is_last, tirx.min(end.part + 1, count), count)
+                with (
+                    code.between("part", first_part, code.once("part", last_part)) as part,
+                    code.loop("head", size(self.heads)) as head,
+                ):
+                    keep_rolled(code)
+                    low = tirx.Select(
+                        tirx.all(is_first, part.equal(begin.part)), begin.piece, i64(0)
+                    )
+                    high = tirx.Select(tirx.all(is_last, part.equal(end.part)), end.piece, pieces)
+                    left, right = (
+                        code.once(
+                            "edge", tirx.min(tirx.max(x - head * units, 0) * self.unit, width)
+                        )
+                        for x in (low, high)
+                    )
+                    first = code.once("first", part * terms)
+                    last = code.once("last", tirx.Select(part + 1 < count, first + terms, length))
+                    slot = code.once("slot", groups.first_slot(group) + part)
+                    with code.when(count > 1):
+                        code.store(owners, slot - part, group)
+                    kept = parts[(slot * size(self.heads) + head) * width + self.column.var]
+                    here = at | values_at(self.heads, head)
+                    work = _Part(here, (first, last), (left, right), count.equal(1), kept)
+                    self._reduce_part(work, joined, share)
+
+    def _reduce_part(self, part: _Part, joined: Buffer, share: Share) -> None:
+        code, stage, at, kept = self.context.code, self.stage, part.at, part.kept
+        initial = guarded(part.is_whole, substitute(stage.initial, at), self.fold.identity)
+        finish, target = substitute((stage.finish, stage.target), at)
+
+        def reduce(tile: Tile) -> None:
+            tile.store(initial)
+            in_blocks = tile.in_blocks(*part.members, joined)
+            with in_blocks if self.fold.has_blocks else nullcontext(part.members) as block:
+                self.add_members(tile, at, *block, share)
+            code.branch(
+                part.is_whole,
+                partial(tile.store, finish, target),
+                partial(tile.store, stage.total.astype(dtype_of(kept)), kept),
+            )
+
+        if not is_constant(self.column.extent, 1):
+            self.each_tile(part.columns, NARROW_TILE if share is WHOLE else self._widest, reduce)
+            return
+        with code.when(part.columns[0] < part.columns[1]):
+            total, zero = self._total_along(at, initial, *part.members), {self.column.var: i64(0)}
+            code.branch(
+                part.is_whole,
+                partial(store_at, code, target, finish, zero | {stage.total: total}),
+                partial(store_at, code, kept, total.astype(dtype_of(kept)), zero),
+            )
+
+    def _longest_short(self, share: Share) -> Expr:
+        """The most members that a short group has."""
+        in_blocks = self.fold.has_blocks and not is_constant(self.column.extent, 1)
+        unparted = 2 * self.context.thresholds.part_terms - 1
+        longest = i64(min(BLOCK_TERMS, unparted) if in_blocks else unparted)
+        if share is WHOLE:
+            return longest
+        return self.context.code.once(
+            "longest", tirx.Select(self.groups.count > _FEW_GROUPS, longest, i64(-1))
+        )
+
+    @property
+    def _widest(self) -> int:
+        is_dense = _is_dense_along(self.stage, self.column)
+        return widest_tile(self.context.machine, self.stage.total) if is_dense else NARROW_TILE
 
     def _total_along(self, at: Values, initial: Expr, first: Expr, last: Expr) -> Expr:
         """Of a row of one element."""
@@ -274,7 +319,7 @@ class Totals:
     def _join(self, group: Expr, slot: Expr, parts: Buffer) -> None:
         """Merge the parts of a long group, in order."""
         code, stage, fold = self.context.code, self.stage, self.fold
-        row, at = (*self.heads, self.column), bind_values(code, self.groups, group)
+        row, at = (*self.heads, self.column), bind_values(code, self.groups.axes, group)
         count = shift_down(substitute(size(stage.over), at), self.context.thresholds.part_terms)
         with code.loop("element", size(row)) as element:
             keep_rolled(code)
@@ -288,121 +333,45 @@ class Totals:
 
     def _later_in_order(self, at: Values, ahead: Expr) -> list[Load]:
         """A later member's row, where rows lie in order. The hardware follows those poorly."""
-        if self.start is None:
+        if self.groups.start is None:
             return []
-        (member,), start = self.stage.over, substitute(self.start, at)
+        (member,), start = self.stage.over, substitute(self.groups.start, at)
         rows = (x for x in loads(self.stage.value) if uses(x, member.var) and not positions(x))
-        later = tirx.min(at[member.var] + ahead, self._end - 1 - start)
+        later = tirx.min(at[member.var] + ahead, self.groups.end - 1 - start)
         in_rows = distinct(x for x in rows if uses(x, self.column.var))
         return list(substitute(in_rows, at | {member.var: later}))
 
     def _prefetch_old_row(self, tile: Tile, at: Values, group: Expr, share: Share) -> None:
         """A sorted scatter starts each total from a destination that it has not yet met."""
-        if share is not WHOLE and loads(self.stage.initial) and self.start is not None:
+        if share is not WHOLE and loads(self.stage.initial) and self.groups.start is not None:
             size = item_bytes(self.stage.target)
             ahead = members_ahead(self.context.machine, i64(tile.width * size))
-            later = {self.groups[0].var: tirx.min(group + ahead, self._count - 1)}
+            later = {self.groups.axes[0].var: tirx.min(group + ahead, self.groups.count - 1)}
             row = substitute(self.stage.target, at | later)
             tile.prefetch(Upcoming(self.context.code, [row]), size, TRUE)
 
-    @cached_property
-    def _count(self) -> Expr:
-        return size(self.groups)
-
-    @cached_property
-    def _is_dense(self) -> bool:
-        length = size(self.stage.over)
-        return not loads(length) and not any(uses(length, axis.var) for axis in self.groups)
-
-    @cached_property
-    def _end(self) -> Expr:
-        """The rank after the last member's."""
-        assert self.start is not None
-        end = self.start + size(self.stage.over)
-        return substitute(end, {self.groups[0].var: self._count - 1})
-
-    def _members_before(self, group: Expr) -> Expr:
-        """0 where nothing tells."""
-        if self.start is None:
-            return group * size(self.stage.over) if self._is_dense else i64(0)
-        start, origin = (substitute(self.start, {self.groups[0].var: x}) for x in (group, i64(0)))
-        return start - origin
-
-    @cached_property
-    def _members(self) -> Expr:
-        if self.start is None:
-            return self._members_before(self._count)
-        return self._end - substitute(self.start, {self.groups[0].var: i64(0)})
-
-    @property
-    def _slots(self) -> Expr:
-        """One for each part's worth of members, as no part has fewer."""
-        terms = self.context.thresholds.part_terms
-        longest, members = size(self.stage.over), self._members
-        if self.start is not None:  # from lengths alone: TVM's own pipeline hoists scratch
-            longest = members = self.fold.most_terms((*self.heads, self.column))
-        if self.fold.in_order or not (self._is_dense or self.start is not None):
-            return i64(0)
-        return shift_down(members, terms) * i64(longest >= 2 * terms)
-
-    def _first_slot(self, group: Expr) -> Expr:
-        return shift_down(self._members_before(group), self.context.thresholds.part_terms)
-
-    def _part_count(self, group: Expr, length: Expr, slots: Expr) -> Expr:
-        if is_constant(slots, 0):
-            return i64(1)
-        count = shift_down(length, self.context.thresholds.part_terms)
-        # Offsets that decrease, in a function that does not check them, may point anywhere.
-        first = self._first_slot(group)
-        has_slots = tirx.all(unsigned(first) < unsigned(slots), first + count <= slots)
-        return tirx.if_then_else(count > 1, tirx.Select(has_slots, count, i64(1)), i64(1))
-
-    def _cut(self, share: Expr, slots: Expr, pieces: Expr) -> _Cut:
-        code = self.context.code
-
-        def cost_before(group: Expr) -> Expr:
-            return self._members_before(group) + group * _GROUP_MEMBERS
-
-        total = self._members + self._count * _GROUP_MEMBERS
-        cost = code.once("cost", shift_down(total * share, SHARES))
-        group = code.bisect(0, self._count - 1, lambda x: cost_before(x + 1) <= cost)
-        length = code.let(
-            "length", substitute(size(self.stage.over), values_at(self.groups, group))
-        )
-        own = _GROUP_MEMBERS + (length if self.start is not None or self._is_dense else i64(0))
-        steps = self._part_count(group, length, slots) * pieces
-        step = code.let(
-            "step", tirx.truncdiv(steps * (cost - cost_before(group)), tirx.max(own, 1))
-        )
-        part = code.once("part", tirx.truncdiv(step, tirx.max(pieces, 1)))
-        return _Cut(group, part, code.once("piece", step - part * pieces))
-
     @property
     def _work(self) -> Expr:
-        if self.start is None:
+        if self.groups.start is None:
             return reduction_work(self.stage)
         each = size((*self.heads, self.column)) * element_work(self.stage.value, self.stage.total)
         access = MISS_WORK if positions(self.stage.value) else ELEMENT_WORK
-        return (self._members + self._count * _GROUP_MEMBERS) * (each + access)
+        return self.groups.cost * (each + access)
 
     @property
     def _streams(self) -> Expr:
         """A large result would push the gathered rows out of the shared cache."""
         target = self.stage.target
         is_in_rows = is_constant(stride(target, self.column.var), 1) and not loads(target.indices)
-        if self.start is None or not is_in_rows:
+        if self.groups.start is None or not is_in_rows:
             return FALSE
         whole_lines = has_rows_of(LINE_BYTES, target, self.column.extent)
         return all_of([streams_to(self.context, target), whole_lines])
 
 
-def _start_of_ragged(stage: Reduce) -> Expr | None:
-    """The rank of a group's first member, if each group of the first axis ends at the next's."""
-    extent, group = stage.over[0].extent, stage.axes[0].var
-    if len(stage.over) != 1 or not isinstance(extent, tirx.Sub) or not loads(extent.b):
-        return None
-    end = extent.a.args[1] if is_call(extent.a, IF_THEN_ELSE) else extent.a  # but for the last
-    return extent.b if equal(end, substitute(extent.b, {group: group + 1})) else None
+def _is_dense_along(stage: Reduce, column: Axis) -> bool:
+    steps = (stride(load, column.var) for load in loads(stage.value))
+    return all(is_constant(step, 0) or is_constant(step, 1) for step in steps)
 
 
 def _stored_as(total: Expr) -> str:
