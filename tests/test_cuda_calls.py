@@ -212,7 +212,7 @@ def test_each_gpu_gets_its_own_kernel_and_the_current_one_stays(gpus):
 
 @pytest.mark.parametrize("gradient", [False, True])
 def test_pytorchs_switch_selects_the_deterministic_kernels(gpus, rng, gradient):
-    count = 100 if gradient else 300  # a gradient is a total, in order only within a block
+    count = 100 if gradient else 300  # a gradient is a total: in order, within one block
     values = torch.from_numpy(
         rng.normal(size=(count, 2)).astype("f4") * 10 ** rng.random((count, 1), "f")
     )
@@ -228,7 +228,7 @@ def test_pytorchs_switch_selects_the_deterministic_kernels(gpus, rng, gradient):
         with torch.no_grad():
             return next(x for x in taken.grad_fn.apply(values) if x is not None).cpu()
 
-    assert not torch.equal(total(), in_order)
+    assert torch.equal(total(), in_order) == gradient
     torch.use_deterministic_algorithms(True)
     try:
         assert torch.equal(total(), in_order)

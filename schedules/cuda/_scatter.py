@@ -35,7 +35,7 @@ def without_conflicts(device: Device, step: Step) -> str | None:
 
 def needs_sort(stage: Scatter, deterministic: bool) -> bool:
     """Whether atomics cannot combine its updates."""
-    in_fixed_order = deterministic and is_float(dtype_of(stage.target))
+    in_fixed_order = (deterministic or stage.is_total) and is_float(dtype_of(stage.target))
     return in_fixed_order or isinstance(stage, Accumulate) or not _atomics.supports(stage.target)
 
 

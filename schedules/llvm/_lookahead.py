@@ -59,8 +59,8 @@ def unclamped_members(
     if not len(tables) == len(indices) == len(stage.over) == 1:
         return None
     (index,), (member,) = indices, stage.over
-    load, *others = loads(index.raw) or [None]
-    if load is None or others or not _runs_on(context, load, member.var):
+    found = loads(index.raw)
+    if len(found) != 1 or not _runs_on(context, load := found[0], member.var):
         return None
     end = substitute(offset_of(load), {member.var: i64(0)}) + member.extent
     has_room = guarded(member.extent > 0, end + ahead <= count(load.source), FALSE)
