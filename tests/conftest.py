@@ -2,6 +2,8 @@ import os
 
 # One thread would hide races, even on a machine that has only one core.
 os.environ.setdefault("TVM_NUM_THREADS", str(max(2, len(os.sched_getaffinity(0)))))
+# Where the benchmarks have brought Numba, PyTorch's tests would try it on the stand-in driver.
+os.environ["NUMBA_DISABLE_CUDA"] = "1"
 
 import numpy as np
 import pytest

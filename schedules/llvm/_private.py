@@ -85,7 +85,9 @@ def scatter(updates: Updates) -> None:
     is_counted, width = isinstance(stage, Accumulate), code.let("width", size(updates.tail))
     pitch = width + int(is_counted)
     mark = constant(1 if stage.combiner != "mul" else 0, dtype)
-    tables = _Tables(updates, pitch, dtype)
+    # It has no more rows than updates. TVM's own pipeline allocates it even where that is false.
+    rows = tirx.max(tirx.min(updates.row_count, size(updates.outer)), 0)
+    tables = _Tables(replace(updates, row_count=rows), pitch, dtype)
     column = ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
 
     def count(target: Load, updates: Dim = 1) -> None:

@@ -54,7 +54,9 @@ def spilling(updates: Updates) -> Iterator[Updates]:
     destination, width = target.source, code.let("width", size(tail))
     slots = code.let("slots", shift_down(size(updates.outer), BLOCK_TERMS))
     shift = code.let("shift", _shift(updates))
-    states = code.array("states", (count(destination) >> shift) + 1, "int64", "global")
+    # As `pays` has found. TVM's own pipeline allocates them even where it has not.
+    rows = tirx.min(count(destination) >> shift, size(updates.stage.axes) * _STATES_PER_TERM)
+    states = code.array("states", tirx.max(rows, 0) + 1, "int64", "global")
     spilt = code.array("spilt", slots * width, "float64", "global")
     starts = code.array("starts", slots, "int64", "global")  # of each slot's destination
     claimed = code.cell("claimed", i64(0))

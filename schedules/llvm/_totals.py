@@ -159,7 +159,7 @@ class Totals:
                 look_ahead(here)
                 prefetch(Upcoming(code, self._later_in_order(here, far_by)), TRUE)
                 value = bind_likely_positions(code, substitute(stage.value, here), context.flag)
-                if isinstance(value, tirx.Add) and (self.fold.in_order or tables):
+                if isinstance(value, tirx.Add):
                     value = tirx.Add(value.a, unfused(value.b))  # as the plain loop rounds
                 tile.store(value)
 

@@ -42,7 +42,8 @@ class OnStandIn(Tuned):
     """
 
     def __init__(self, name, variant, mutate):
-        super().__init__(f"stand-in {variant}", **SMALL_GRID)
+        unsplit = {"gpu_serial_terms": 256} if name == "cuda-forward" else {}
+        super().__init__(f"stand-in {variant}", **SMALL_GRID | unsplit)
         self.in_order, self.mutate, self.lending = name == "cuda-forward", mutate, {}
 
     def target(self, device):
