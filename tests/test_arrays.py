@@ -92,6 +92,21 @@ def test_any_layout_gives_the_same_answer(name, rng):
     assert_same(OPERATORS[name](*broadcast), OPERATORS[name](*map(np.ascontiguousarray, broadcast)))
 
 
+@pytest.mark.parametrize("length", [3, 100_000])
+def test_an_index_into_a_broadcast_axis_is_checked(length):
+    table = np.broadcast_to(np.arange(4, dtype="f4"), (5, 4))
+    good, bad = np.arange(length) % 5, np.append(np.arange(length - 1) % 5, 9)
+    for lookup in (
+        lambda i: takeput.take(table, i, axis=0)[-1],
+        lambda i: takeput.take(table.T, i, axis=1)[:, -1],
+        lambda i: takeput.embedding_bag(table, i, np.array([0, length - 1]))[-1],
+        lambda i: takeput.gather_reduce(table, i, good, 5, "max")[0],
+    ):
+        assert lookup(good).tolist() == [0, 1, 2, 3]
+        with pytest.raises(IndexError, match="9"):
+            lookup(bad)
+
+
 @pytest.mark.parametrize(
     "layout", ["fortran", "reversed", "unaligned", "byte-swapped", "record field"]
 )

@@ -21,6 +21,7 @@ from topi.tir import (
     i64,
     is_call,
     is_constant,
+    positions,
     product,
     rewrite,
     simplify,
@@ -144,7 +145,9 @@ def _offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     offset = i64(0)
     if buffer.ty.strides:
         for index, step in zip(indices, buffer.ty.strides, strict=True):
-            offset += i64(index) * i64(step)
+            # Along a broadcast axis every position is at 0, but its index must still be checked.
+            is_lost = is_constant(i64(step), 0) and positions(index)
+            offset += tirx.min(i64(index), 0) if is_lost else i64(index) * i64(step)
     else:
         for index, dim in zip(indices, buffer.ty.shape, strict=True):
             offset = _append(offset, i64(dim), i64(index))

@@ -40,7 +40,7 @@ from ..analysis import (
     values_at,
 )
 from . import _sort
-from ._intrinsics import keep_rolled
+from ._intrinsics import capped, keep_rolled
 from ._positions import bind_likely_positions
 from ._prefetch import Upcoming
 from ._threads import Share, share_out
@@ -115,7 +115,7 @@ def _reduction(updates: Updates, items: _sort.Sorted, kept: Expr, first_row: Exp
 def _runs(updates: Updates, items: _sort.Sorted, kept: Expr) -> tuple[Expr, Buffer]:
     """How many runs of equal keys there are, and the ranks that bound them."""
     code = updates.context.code
-    bounds = code.array("bounds", tirx.min(items.count, updates.row_count) + 1, "int64", "global")
+    bounds = code.array("bounds", capped(updates.row_count, items.count) + 1, "int64", "global")
     runs = code.cell("runs", i64(1))
     code.store(bounds, 0, i64(0))
     with code.between("rank", 1, kept) as rank:

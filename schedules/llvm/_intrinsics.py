@@ -87,6 +87,14 @@ def bit_length(value: Expr) -> Expr:
     return 64 - tirx.call_llvm_pure_intrin("int64", "llvm.ctlz", i64(value), FALSE)
 
 
+def capped(length: Expr, most: Expr) -> Expr:
+    """A scratch array's length, between 0 and `most`.
+
+    TVM's own pipeline drops a `min` that a branch implies, and then allocates before the branch.
+    """
+    return tirx.max(tirx.call_llvm_pure_intrin("int64", "llvm.smin", i64(length), i64(most)), 0)
+
+
 def unfused(value: Expr) -> Expr:
     """Keeps LLVM from fusing a product into the sum, which would round unlike NumPy."""
     dtype = dtype_of(value)

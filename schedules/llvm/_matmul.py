@@ -67,6 +67,8 @@ class Matmul:
         *batch, rows, columns = stage.axes
         if not value.a.same_as(stage.total) or uses(stage.over[0].extent, rows.var):
             return None
+        if not all(uses(x, stage.over[0].var) for x in (value.b.a, value.b.b)):
+            return None  # such as a bag of a broadcast table, which must round as any bag does
         for left, right in ((value.b.a, value.b.b), (value.b.b, value.b.a)):
             if not uses(left, columns.var) and not uses(right, rows.var):
                 return Matmul(stage, tuple(batch), rows, left, right)

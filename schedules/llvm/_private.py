@@ -44,7 +44,7 @@ from ..analysis import (
     offset_of,
     size,
 )
-from ._intrinsics import bit_length, keep_rolled, likely, shift_down
+from ._intrinsics import bit_length, capped, keep_rolled, likely, shift_down
 from ._lanes import add_along
 from ._loops import store_at, vectors
 from ._machine import LINE_BYTES, Context
@@ -85,8 +85,7 @@ def scatter(updates: Updates) -> None:
     is_counted, width = isinstance(stage, Accumulate), code.let("width", size(updates.tail))
     pitch = width + int(is_counted)
     mark = constant(1 if stage.combiner != "mul" else 0, dtype)
-    # It has no more rows than updates. TVM's own pipeline allocates it even where that is false.
-    rows = tirx.max(tirx.min(updates.row_count, size(updates.outer)), 0)
+    rows = capped(updates.row_count, size(updates.outer))
     tables = _Tables(replace(updates, row_count=rows), pitch, dtype)
     column = ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
 

@@ -25,7 +25,7 @@ from topi.tir import (
 )
 
 from ..analysis import Values, bind_values, count, offset_of, size, stride
-from ._intrinsics import bit_length, keep_rolled, likely, shift_down
+from ._intrinsics import bit_length, capped, keep_rolled, likely, shift_down
 from ._updates import Updates
 
 _COUNT_BITS = BLOCK_TERMS.bit_length() - 1  # of a destination's state; those above hold its slot
@@ -54,9 +54,8 @@ def spilling(updates: Updates) -> Iterator[Updates]:
     destination, width = target.source, code.let("width", size(tail))
     slots = code.let("slots", shift_down(size(updates.outer), BLOCK_TERMS))
     shift = code.let("shift", _shift(updates))
-    # As `pays` has found. TVM's own pipeline allocates them even where it has not.
-    rows = tirx.min(count(destination) >> shift, size(updates.stage.axes) * _STATES_PER_TERM)
-    states = code.array("states", tirx.max(rows, 0) + 1, "int64", "global")
+    rows = capped(count(destination) >> shift, size(updates.stage.axes) * _STATES_PER_TERM)
+    states = code.array("states", rows + 1, "int64", "global")
     spilt = code.array("spilt", slots * width, "float64", "global")
     starts = code.array("starts", slots, "int64", "global")  # of each slot's destination
     claimed = code.cell("claimed", i64(0))
