@@ -158,3 +158,19 @@ def test_out_with_a_grouping_checks_the_sources_themselves(rng):
     assert not out.any()
     takeput.gather_reduce(table, sources, segments, out=out)
     np.testing.assert_array_equal(out, takeput.gather_reduce(table, sources, segments))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8"])
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_a_group_of_identities_is_not_empty(reduce, dtype, rng):
+    low, high = (
+        (-np.inf, np.inf) if "float" in dtype else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    expected = np.array([low if reduce == "max" else high, 5, 7, 9], dtype)
+    for ids in (x := rng.choice([0, 1, 3], 300_000)), np.sort(x):
+        values = expected[ids]
+        if "float" in dtype:
+            values[np.flatnonzero(ids == 3)[100]] = np.nan
+        wanted = np.where(np.arange(4) == 3, np.nan, expected)
+        found = takeput.segment_reduce(values, ids, 4, reduce, fill_value=7)
+        np.testing.assert_array_equal(found, wanted if "float" in dtype else expected)

@@ -83,18 +83,28 @@ def scatter(updates: Updates) -> None:
     start = constant(-0.0, dtype) if is_float_sum else identity(stage.combiner, dtype)
     # An accumulation keeps one more column: a sum's count, or a mark that differs from `start`.
     is_counted, width = isinstance(stage, Accumulate), code.let("width", size(updates.tail))
-    pitch = width + int(is_counted)
+    # An extreme is its own mark, unless it equals `start`. That is rare, and is noted apart.
+    is_own_mark = is_counted and stage.combiner in ("min", "max") and not updates.tail
+    pitch = width + int(is_counted and not is_own_mark)
     mark = constant(1 if stage.combiner != "mul" else 0, dtype)
     rows = capped(updates.row_count, size(updates.outer))
     tables = _Tables(replace(updates, row_count=rows), pitch, dtype)
     column = ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
 
-    def count(target: Load, updates: Dim = 1) -> None:
-        place = substitute(offset_of(target), {x.var: i64(0) for x in stage.axes}) + width
-        counted = tables.cells[place] + i64(updates).astype(dtype)
-        code.store(tables.cells, place, counted if stage.combiner == "add" else mark)
+    noted = tables.flags() if is_own_mark else None
 
     def fill(base: Expr, first: Expr, last: Expr) -> None:
+        def count(target: Load, updates: Dim = 1) -> None:
+            place = substitute(offset_of(target), {x.var: i64(0) for x in stage.axes})
+            if noted is None:
+                counted = tables.cells[place + width] + i64(updates).astype(dtype)
+                code.store(
+                    tables.cells, place + width, counted if stage.combiner == "add" else mark
+                )
+            else:
+                note = partial(code.store, noted, place - base, constant(1, "int8"))
+                code.branch(likely(tirx.Not(tables.cells[place].equal(start))), lambda: None, note)
+
         tables.clear(tables.cells, base, start)
         target = tables.cells[base + updates.row_number * pitch + column]
         into_table = Scatter(
@@ -112,11 +122,11 @@ def scatter(updates: Updates) -> None:
         )
 
     def finish(row: Expr) -> None:
-        counted = tables.cells[row * pitch + width] if is_counted else None
-        with (
-            code.when(TRUE if counted is None else counted != start),
-            code.loop("column", width) as place,
-        ):
+        counted = tables.cells[row * pitch + width] if is_counted and noted is None else None
+        is_named = TRUE if counted is None else counted != start
+        if noted is not None:
+            is_named = tirx.any(tirx.Not(tables.cells[row].equal(start)), noted[row] != 0)
+        with code.when(is_named), code.loop("column", width) as place:
             target = substitute(updates.target_in_row(row), bind_values(code, updates.tail, place))
             total = combine(
                 stage.combiner,
@@ -192,6 +202,12 @@ class _Tables:
         self._bits = code.let("block_bits", bit_length(tirx.max(most, i64(has_two) + 1)) - 1)
         self._size = code.let("table_size", (rows * pitch | LINE_BYTES - 1) + 1)
         self.cells = code.array("tables", self._size << self._bits, dtype, "global")
+
+    def flags(self) -> Buffer:
+        """A cleared byte for each cell of one table."""
+        flags = self._context.code.array("flags", self._size, "int8", "global")
+        self.clear(flags, i64(0), constant(0, "int8"))
+        return flags
 
     def clear(self, cells: Buffer, base: Expr, value: Expr) -> None:
         code = self._context.code
