@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import tvm
 from tvm import tirx
 
+from topi.spec import is_float
 from topi.tir import (
     POSITION,
     TRUE,
@@ -153,6 +154,11 @@ class Scatter(Store):
     guard: Expr
     combiner: str
     is_total: bool = field(default=False, kw_only=True)  # then any fixed order will do
+
+    @property
+    def rounds_in_order(self) -> bool:
+        """Whether its floats must round as in the plain loop."""
+        return is_float(dtype_of(self.target)) and not self.is_total
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from ._grouped import Sorts
 
 WIDE_BYTES = 16  # the widest access of one thread
+WARP = 32
 RESIDENT_THREADS = 1 << 18  # about as many as a large GPU runs at once
 _THREADS_AT_64_REGISTERS, _MOST_RESIDENT_BLOCKS = 1024, 16  # on one multiprocessor
 
@@ -107,6 +108,15 @@ def grid(device: Device, total: Expr, each: int = 1) -> Iterator[list[Expr]]:
 @contextmanager
 def each_item(device: Device, total: Expr) -> Iterator[Expr]:
     with grid(device, total) as (item,), device.code.when(item < total):
+        yield item
+
+
+@contextmanager
+def in_whole_warps(device: Device, count: Expr) -> Iterator[Expr]:
+    """At least `count` items, in whole warps, since all of a warp's threads must shuffle."""
+    threads = ceiling(count, WARP) * WARP
+    device = device.with_thresholds(gpu_threads=max(device.thresholds.gpu_threads, WARP))
+    with grid(device, threads) as (item,), device.code.when(item < threads):
         yield item
 
 

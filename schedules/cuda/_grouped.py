@@ -113,9 +113,10 @@ def sorted_runs(device: Device, step: Step) -> Iterator[Runs]:
 def scatter_in_order(device: Device, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Scatter):
         return None
-    in_order = is_float(dtype_of(stage.target)) and not stage.is_total
     with sorted_runs(device, step) as runs:
-        write_reduction(device, runs.reduction, in_order, runs.has_members, runs.members)
+        write_reduction(
+            device, runs.reduction, stage.rounds_in_order, runs.has_members, runs.members
+        )
     return "scatter by sorting"
 
 

@@ -8,11 +8,9 @@ from topi.tir import Expr, Load, constant, dtype_of, substitute
 
 from ..analysis import RowStep, Step, offset_of
 from . import _atomics
-from ._device import Device, ceiling, grid
+from ._device import WARP, Device, ceiling, in_whole_warps
 from ._grouped import Runs, sorted_runs
 from ._reduce import write_reduction
-
-_WARP = 32
 
 
 def row_step(device: Device, step: Step) -> str | None:
@@ -36,10 +34,8 @@ def row_step(device: Device, step: Step) -> str | None:
 def _step_by_teams(device: Device, stage: RowStep, runs: Runs, total: Load) -> None:
     """Neighbouring threads, up to a warp, share a row."""
     code, (run, column), element = device.code, runs.reduction.axes, runs.reduction.target
-    team = min(1 << (stage.width - 1).bit_length(), _WARP)
-    threads = ceiling(run.extent * team, _WARP) * _WARP  # whole warps, so that all shuffle
-    in_warps = device.with_thresholds(gpu_threads=max(device.thresholds.gpu_threads, _WARP))
-    with grid(in_warps, threads) as (item,), code.when(item < threads):
+    team = min(1 << (stage.width - 1).bit_length(), WARP)
+    with in_whole_warps(device, run.extent * team) as item:
         own, at = item & (team - 1), {run.var: code.let("run", tirx.truncdiv(item, team))}
         has_members = substitute(runs.has_members, at)
         is_due = code.let("is_due", tirx.if_then_else(at[run.var] < run.extent, has_members, False))

@@ -19,9 +19,17 @@ from topi.tir import (
 
 from ..analysis import Fold, item_bytes, loads, offset_of, size, stride
 from . import _atomics
-from ._device import WIDE_BYTES, Device, Variant, ceiling, grid, is_aligned, wide_loads
+from ._device import (
+    WARP,
+    WIDE_BYTES,
+    Device,
+    Variant,
+    ceiling,
+    in_whole_warps,
+    is_aligned,
+    wide_loads,
+)
 
-_WARP = 32
 _PIECES_EACH = 2  # of a short row, so that a thread has loads in flight together
 
 
@@ -43,7 +51,7 @@ def suits(fold: Fold) -> bool:
 
 
 def fits(fold: Fold) -> Expr:
-    return size(fold.stage.over) <= _WARP * BLOCK_TERMS
+    return size(fold.stage.over) <= WARP * BLOCK_TERMS
 
 
 def reduce(device: Device, fold: Fold) -> None:
@@ -55,14 +63,12 @@ def reduce(device: Device, fold: Fold) -> None:
     )
     pieces = code.let("pieces", tirx.truncdiv(member.extent, piece))
     is_short = lambda bits: (i64(_PIECES_EACH) << (bits & 63)) < pieces  # noqa: E731
-    team_bits = code.bisect(0, _WARP.bit_length() - 1, is_short) & 63
+    team_bits = code.bisect(0, WARP.bit_length() - 1, is_short) & 63
     team, outputs = code.let("team", i64(1) << team_bits), Variant(stage.axes)
-    # Whole warps, whose spare threads repeat the last output, so that all of them shuffle.
-    threads = ceiling(outputs.total * team, _WARP) * _WARP
-    in_warps = device.with_thresholds(gpu_threads=max(device.thresholds.gpu_threads, _WARP))
 
     def write(variant: Variant) -> None:
-        with grid(in_warps, threads) as (item,), code.when(item < threads):
+        # Spare threads repeat the last output.
+        with in_whole_warps(device, outputs.total * team) as item:
             output, own = code.let("output", item >> team_bits), code.let("own", item & (team - 1))
             at = outputs.values_at(code, code.let("output", tirx.min(output, outputs.total - 1)))
             term, total = device.bind(fold.term, at), code.cell("total", fold.identity)

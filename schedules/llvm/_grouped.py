@@ -9,7 +9,6 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from topi.spec import is_float
 from topi.tir import (
     FALSE,
     IF_THEN_ELSE,
@@ -108,8 +107,7 @@ def _reduction(updates: Updates, items: _sort.Sorted, kept: Expr, first_row: Exp
         updates.initial(target),
         updates.finish(total, length),
     )
-    in_order = is_float(dtype_of(stage.target)) and not stage.is_total
-    return Fold.by(stage.combiner, term, reduction, in_order)
+    return Fold.by(stage.combiner, term, reduction, stage.rounds_in_order)
 
 
 def _runs(updates: Updates, items: _sort.Sorted, kept: Expr) -> tuple[Expr, Buffer]:

@@ -63,8 +63,8 @@ _RUN = 64  # updates that are tested for having one destination, as sorted ids m
 
 def applies(updates: Updates) -> Expr:
     stage, thresholds = updates.stage, updates.context.thresholds
-    is_free = stage.is_total or not is_float(dtype_of(stage.target))
-    if not (is_free or stage.combiner in ("min", "max")) or len(updates.outer) != 1:
+    is_free = not stage.rounds_in_order or stage.combiner in ("min", "max")
+    if not is_free or len(updates.outer) != 1:
         return FALSE
     if stage.combiner in ("update", "divide") or updates.outer[0] in updates.private:
         return FALSE

@@ -91,11 +91,8 @@ class Tile:
 
     def prefetch(self, upcoming: Upcoming, element_bytes: int, far: Expr = FALSE) -> None:
         """Prefetch each cache line of the tile's columns in the upcoming rows."""
-        (first, length), (last, _), per_line = (
-            *self.vectors[:1],
-            *self.vectors[-1:],
-            LINE_BYTES // element_bytes,
-        )
+        (first, length), (last, _) = self.vectors[0], self.vectors[-1]
+        per_line = LINE_BYTES // element_bytes
         columns = [first + x for x in range(0, length + (length >= per_line), per_line)]
         columns += [last + (length - 1 - x) for x in range(0, length, per_line)]
 
