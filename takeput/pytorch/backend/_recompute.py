@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from functorch.compile import default_partition  # type: ignore[import-untyped]
+from functorch.compile import default_partition
 from torch.fx import Graph, GraphModule, Node
 
 from ..private import tree_leaves
