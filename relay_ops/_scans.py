@@ -1,20 +1,28 @@
 """Sorts and running totals in a graph."""
 
+from typing import Any
+
 from tvm import relax
 
 from topi import compute
 from topi.spec import Dim
 
-from ._kernels import Pattern, kernel_call
+from ._kernels import Pattern, emit_helper, kernel_call
 from ._nodes import Builder, Node
 
 
 def top(builder: Builder, a: Node, axis: int, descending: bool, count: Dim) -> tuple[Node, Node]:
     """The first `count` values of a stable sort, and their positions."""
-    axis %= a.ty.ndim
-    arguments = (a, axis, descending, count)
-    call = kernel_call(builder, "sort", Pattern.OPAQUE, compute.sort, *arguments)
-    both = builder.emit(call)
+    return _with_positions(builder, compute.sort, a, axis % a.ty.ndim, descending, count)
+
+
+def kth(builder: Builder, a: Node, axis: int, rank: Dim) -> tuple[Node, Node]:
+    """The value at `rank` of a stable ascending sort, counted from 1, and its position."""
+    return _with_positions(builder, compute.kth, a, axis % a.ty.ndim, rank)
+
+
+def _with_positions(builder: Builder, define: Any, *arguments: Any) -> tuple[Node, Node]:
+    both = emit_helper(builder, define, *arguments)
     return builder.emit(relax.TupleGetItem(both, 0)), builder.emit(relax.TupleGetItem(both, 1))
 
 

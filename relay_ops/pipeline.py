@@ -18,9 +18,12 @@ from . import transform
 from ._kernels import PREFIX
 from ._signature import DEFAULTS, DETERMINISTIC, FIRST_STATE, OUTPUT_NAMES, STATE, UNDO
 from .transform.internal import (
+    MATMUL,
     fold_constants,
     gather_checks,
     keep_state,
+    legalize_products,
+    make_views,
     pack_weights,
     view_empty_constants,
 )
@@ -63,20 +66,22 @@ def lower(
     deterministic = deterministic or any(
         DETERMINISTIC in f.attrs for f in module.functions.values()
     )
-    passes = relax.transform
+    passes, on_cpu = relax.transform, target.kind.name == "llvm"
     steps = [
         transform.NameLengths(),
         passes.ConvertToDataflow(1),
         passes.DecomposeOpsForInference(),
         relax.backend.DispatchSampling(),
-        *([pack_weights] if target.kind.name == "llvm" else []),
-        transform.LegalizeOps(),
+        *([pack_weights] if on_cpu else []),
+        transform.LegalizeOps([MATMUL] if on_cpu else []),
         passes.CanonicalizeBindings(),
         passes.DeadCodeElimination(),  # or a table that is dequantised for nobody is folded
         fold_constants,
+        *([legalize_products] if on_cpu else []),
         passes.DeadCodeElimination(),
+        make_views(after_fusion=False),
         transform.FuseKernels(),
-        passes.RewriteDataflowReshape(),
+        make_views(after_fusion=True),
         transform.WriteInPlace(),
         view_empty_constants,
     ]

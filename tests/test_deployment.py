@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from onnx.parser import parse_model
 from tvm import relax
@@ -17,7 +18,7 @@ import relay_ops
 import takeput
 from relay_ops.pipeline import STATE
 from schedules.machine import ARCHITECTURE, cpu_features
-from takeput.models import _library, _verify, draft_of
+from takeput.models import _library, _model, _verify, draft_of
 
 from .support.levels import assert_same, module_of, n
 from .support.processes import python, run_python
@@ -204,3 +205,43 @@ def test_a_model_that_needs_apx_is_refused(tmp_path):
     )
     with pytest.raises(RuntimeError, match=r"lacks \(.*egpr"):
         takeput.load(tmp_path / "model.so")
+
+
+def test_a_repeated_call_takes_and_refuses_what_the_first_does(model, monkeypatch):
+    x, mask = INPUTS
+    model(torch.from_numpy(x), mask)
+    with monkeypatch.context() as patch:
+        patch.setattr(_model, "matched", None)  # so that only the short call can serve these
+        assert model(x, mask)[0].tolist() == model(mask=mask, x=x)[0].tolist() == [1, 3]
+        kept, total = model(torch.from_numpy(x), mask)
+        assert kept.tolist() == [1, 3] and total.shape == () and isinstance(kept, torch.Tensor)
+        assert model(x, mask & False)[0].shape == (0,)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), "f4", offset=1)
+    negated = torch._neg_view(torch.from_numpy(-x))
+    for unusual in np.repeat(x, 2)[::2], unaligned, x.tolist(), negated:
+        assert model(unusual, mask)[0].tolist() == [1, 3]
+    for wrong, message in (x[:2], "has shape"), (x[None], "has shape"), (x.view("i4"), "has type"):
+        for given in wrong, torch.from_numpy(wrong):
+            with pytest.raises((TypeError, ValueError), match=message):
+                model(given, mask)
+    with pytest.raises(TypeError, match="'mask' is missing"):
+        model(x)
+
+
+def test_a_loaded_model_holds_its_weights_once_and_can_save_them(tmp_path):
+    table = np.arange(4e6).reshape(-1, 4)
+    module = module_of(lambda _, i: relay_ops.take(table, i, 0, "raise"), ([n], "int64"))
+    takeput.compile(module).save(first := tmp_path / "first.so")
+    script = f"""
+import os, numpy as np, takeput, takeput.models._model
+def held():
+    pages = int(open("/proc/self/statm").read().split()[1])
+    files = [f"/proc/self/fd/{{x}}" for x in os.listdir("/proc/self/fd")]
+    copies = [x for x in files if os.path.exists(x) and "takeput-model" in os.readlink(x)]
+    return pages * 4096 + sum(os.stat(x).st_blocks * 512 for x in copies)
+before, model = held(), takeput.load({str(first)!r})
+print(model(np.array([-1]))[0, -1], held() - before < {1.3 * table.nbytes})
+model.save({str(tmp_path / "second.so")!r})
+"""
+    assert run_python(script) == "3999999.0 True\n"
+    assert (tmp_path / "second.so").read_bytes() == first.read_bytes()

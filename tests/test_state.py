@@ -8,11 +8,14 @@ from tvm import relax
 
 import relay_ops
 import takeput
-from relay_ops.pipeline import STATE
+from relay_ops.frontend import from_torch
+from relay_ops.pipeline import STATE, keep_state, lower
+from schedules import resolve_target
+from topi.tir import collect, is_call, product
 
 from .support.levels import assert_same, module_of, n
 
-op, A = relax.op, np.array
+op, A, sample = relax.op, np.array, pytest.mark.sample
 FIRST = np.arange(16.0).reshape(8, 2)
 INPUTS = ([n], "int64"), ([n, 2], "float64"), ([1], "int64")
 
@@ -113,3 +116,95 @@ def test_a_module_that_writes_to_its_buffer(tmp_path):
         model([-1], inputs[1])
     model.save(tmp_path / "model.so")
     assert (tmp_path / "model.so").stat().st_size < module.cache.nbytes / 4
+
+
+class Writes(torch.nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("cache", torch.arange(4 * 6 * 32 * 8.0).reshape(4, 6, 32, 8))
+
+    def forward(self, places, rows, probe):
+        """`probe` can make a call fail after its writes."""
+        early = self.write(self.cache, places, rows)
+        return early + 0, self.cache.view(-1, 8)[probe], self.cache.sum((0, 1))
+
+
+def paged(c, i, v):
+    c.view(-1, 8)[i] = v
+    return c.view(-1, 8)[i]
+
+
+def in_a_layer(c, i, v):
+    return c[2, 1].index_copy_(0, i, v).sum(0)
+
+
+def reshaped_layer(c, i, v):
+    c[1, 2:].view(-1, 8).index_add_(0, i, v)
+    c[3].flatten(0, 1)[5::2].index_fill_(0, i, 7)
+    return c[1, 2] @ c[3, 0].T
+
+
+def transposed(c, i, v):
+    c.permute(3, 0, 2, 1)[:, -1, :, 4][:, i] = v.T
+    return v
+
+
+def dynamic_slices(c, i, v):
+    c[0, : i.shape[0], :, 1:][:, 3, 2:] += v[:, :5]
+    c[1, 1, i.shape[0] : 2 * i.shape[0]] = v
+    return v
+
+
+def old_part_needed(c, i, v):
+    before = c[1, 0].clone()
+    c[1, 0, i] = v
+    c[2, 0] = c[1, 0]
+    return before
+
+
+def put_back_elsewhere(c, i, v):
+    c[0, 0] = c[0, 1].index_copy(0, i, v)
+    return v
+
+
+def put_back_too_late(c, i, v):
+    before = c[0, 1].clone()
+    c[0, 1, 31] = -1
+    c[0, 1] = before.index_copy(0, i, v)
+    return v
+
+
+def only_tried(c, i, v):
+    tried = c[0, 0].index_add(0, i, v)
+    c[0, 0].index_copy_(0, i, v)
+    return tried
+
+
+OTHER_WRITES = (
+    *(in_a_layer, transposed, dynamic_slices, old_part_needed),
+    *(put_back_elsewhere, put_back_too_late, only_tried),
+)
+
+
+@pytest.mark.parametrize(
+    "write", [paged, reshaped_layer, *(pytest.param(x, marks=sample) for x in OTHER_WRITES)]
+)
+def test_a_write_through_views_is_made_in_place(write):
+    def inputs(*places, probe=0):
+        return torch.tensor(places), torch.randn(len(places), 8).round(), torch.tensor([probe])
+
+    module, count = Writes(write), {0: torch.export.Dim("count", max=6)}
+    program = torch.export.export(module, inputs(1, 2), dynamic_shapes=(count, count, None))
+    main = lower(keep_state(from_torch(program)), resolve_target("llvm"))["main"]
+    made = [x.ty for x in collect(main, relax.Call) if is_call(x, "relax.call_tir")]
+    sizes = [product(ty.shape.values) for ty in made]
+    assert max(int(x) for x in sizes if isinstance(x, tvm.tirx.IntImm)) <= 32 * 32
+    model = takeput.compile(program)
+    for places in (3, 0), (30, 3, 9), (5, 4):
+        given = inputs(*places)
+        torch.testing.assert_close(model(*given), module(*given))
+        with pytest.raises(IndexError):
+            model(*inputs(7, 8, probe=10**6))
+    given = inputs(0, 1)
+    torch.testing.assert_close(model(*given), module(*given))

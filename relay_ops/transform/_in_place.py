@@ -34,6 +34,10 @@ class _InPlace(relax.PyExprMutator):
         self._module = module
         mentions = Counter(collect(function.body, relax.Var))  # a definition, then each use
         self._spare = {var for var in kernel_calls(function) if mentions[var] == 2}
+        for view in collect(function.body, relax.VarBinding):
+            is_spare = is_call(view.value, "relax.reshape") and view.value.args[0] in self._spare
+            if is_spare and mentions[view.var] == 2:
+                self._spare.add(view.var)
 
     def visit_call_(self, call: CallNode) -> Node:
         if not is_call(call, CALL_TIR) or not _is_write(self._module[call.args[0]]):

@@ -1,16 +1,21 @@
 """Turns TVM's own gathers, scatters, sorts and scans into ours."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import tvm
 from tvm import relax, te
 
+from topi.spec import is_one
+from topi.tir import is_call
+
 from .. import _operators as ours
 from .._kernels import Pattern
 from .._nodes import CallNode, Node, shape_of
 from .._scans import running, top
+from .._views import VIEW, reshape_call
+from ._graph import CALL_TIR
 
 
 def _take(builder: relax.BlockBuilder, call: CallNode) -> Node:
@@ -63,7 +68,31 @@ def _topk(builder: relax.BlockBuilder, call: CallNode) -> Node:
     )
 
 
+def _reshape(builder: relax.BlockBuilder, call: CallNode) -> Node:
+    """A chain of reshapes becomes one."""
+    source = call.args[0]
+    while isinstance(source, relax.DataflowVar):
+        earlier = builder.lookup_binding(source)
+        if not is_call(earlier, CALL_TIR) or not earlier.args[0].name_hint.startswith("reshape"):
+            break
+        if VIEW not in builder.get()[earlier.args[0]].attrs:
+            break
+        source = earlier.args[1].fields[0]
+    return reshape_call(builder, source, shape_of(call))
+
+
+def _permute(builder: relax.BlockBuilder, call: CallNode) -> Node:
+    """One that moves only axes of length 1 is a reshape."""
+    shape, axes = shape_of(call.args[0]), call.attrs.axes
+    order = reversed(range(len(shape))) if axes is None else (int(x) % len(shape) for x in axes)
+    moved = [axis for axis in order if not is_one(shape[axis])]
+    return (_reshape if moved == sorted(moved) else call.op.get_attr("FLegalize"))(builder, call)
+
+
+RESHAPES = ("relax.reshape", "relax.flatten", "relax.squeeze", "relax.expand_dims")
 _CONVERTERS: dict[str, Callable[[Any, Any], Node]] = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    "relax.permute_dims": _permute,
     "relax.cumsum": partial(_running, "add"),
     "relax.cumprod": partial(_running, "mul"),
     "relax.sort": lambda builder, x: _sort(builder, x)[0],
@@ -88,6 +117,6 @@ def _fields(tuple_node: Node) -> tuple[Node, ...]:
     return tuple(relax.TupleGetItem(tuple_node, k) for k in range(len(tuple_node.ty.fields)))
 
 
-def LegalizeOps() -> tvm.transform.Pass:
+def LegalizeOps(skip_ops: Sequence[str] = ()) -> tvm.transform.Pass:
     """TVM's pass, with TVM's indexing operators lowered as ours, which check their indices."""
-    return relax.transform.LegalizeOps(_CONVERTERS)
+    return relax.transform.LegalizeOps(_CONVERTERS, list(skip_ops))

@@ -1,6 +1,6 @@
 """Updates a model's state in place, and keeps a journal from which a failed call is undone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +9,14 @@ from tvm import relax
 
 from schedules.kernels import in_place
 from topi import compute, spec
-from topi.tir import collect, equal, i64, variable
+from topi.tir import collect, equal, i64, rewrite, variable
 
 from .. import _operators as ours
-from .._calls import checked, operator_of
-from .._kernels import Pattern, kernel_call
-from .._nodes import Builder, CallNode, Node, described, shape_of
+from .._kernels import PREFIX, Pattern, Placeholders
+from .._nodes import Builder, CallNode, Node, shape_of
 from .._signature import FIRST_STATE, STATE, UNDO
 from ._lengths import NameLengths
-
-_MOST_OF_IT = 4  # from a quarter of the state on, a copy moves fewer bytes than the journal
+from ._versions import View, checked_write, views_of
 
 
 @tvm.transform.module_pass(opt_level=0, name="takeput.KeepState")
@@ -40,32 +38,38 @@ def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
     values = {x.var: x.value for x in bindings}
     results = list(values.get(main.body.body, main.body.body).fields)
     shown, latest = results[: -len(state)], results[-len(state) :]
-    chains = [_chain(bindings, old, new) for old, new in zip(state, latest, strict=True)]
-    writes, journal = {x for chain in chains for x in chain}, relax.Var("journal", relax.AnyType())
+    journal = relax.Var("journal", relax.AnyType())
+    ending = builder.normalize(relax.Tuple(results))
+    uses = [*bindings, relax.VarBinding(relax.Var("results", ending.ty), ending)]
+    buffers = [_Buffer(builder, uses, *pair) for pair in zip(state, latest, strict=True)]
     # It also returns what it saves, or the memory planner would give that space to other tensors.
     saved: list[Node] = []
     attrs = {key: value for key, value in main.attrs.items() if key != STATE}
+
+    def up_to_date(node: Any) -> Any:
+        for buffer in buffers:
+            node = buffer.up_to_date(node)
+        return node
+
     with builder.function("updating", [*main.params, journal], attrs | {"relax.force_pure": True}):
         for binding in bindings:
-            if binding.var in writes:
-                entry = _save(builder, binding.value)
-                saved += entry[1:]
-                # As an effect, this also orders the write after every read of the old values.
-                append = relax.Call(
-                    relax.ExternFunc("ffi.ListAppend"),
-                    [journal, relax.Tuple(entry)],
-                    None,
-                    [relax.AnyType()],
-                )
-                builder.emit(append)
-                binding = relax.VarBinding(binding.var, _in_place(builder, binding.value))
-            builder.emit_normalized(binding)
+            var, value = binding.var, binding.value
+            if (owner := next((x for x in buffers if var in x.views), None)) is None:
+                if isinstance(binding, relax.MatchCast):
+                    builder.emit_normalized(relax.MatchCast(var, up_to_date(value), binding.ty))
+                elif not var.same_as(main.body.body):
+                    builder.emit_normalized(relax.VarBinding(var, up_to_date(value)))
+            elif var.same_as(owner.views[var].version.result):
+                saved += owner.write(var, value, up_to_date(list(value.args[1:])), journal)
+            else:
+                owner.keep_if_needed(var)
         kept = [
-            new if chain else _copied(builder, old, new)
-            for old, new, chain in zip(state, latest, chains, strict=True)
+            x.tensor if x.views else _copied(builder, old, up_to_date(new))
+            for old, new, x in zip(state, latest, buffers, strict=True)
         ]
+        shown = list(up_to_date(shown))
         name = builder.emit_func_output([shown[0] if len(shown) == 1 else shown, kept, saved])
-    for dtype in {str(x.ty.dtype) for x in writes}:
+    for dtype in {str(x.tensor.ty.dtype) for x in buffers if x.views}:
         _add_undo(builder, dtype)
     with builder.function(FIRST_STATE, []):
         builder.emit_func_output([_tensor(builder, x) for x in first])
@@ -75,22 +79,81 @@ def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
     return module
 
 
-def _chain(bindings: Sequence[Any], old: Node, new: Node) -> list[Node]:
-    """The writes that lead from `old` to `new`, if each can reuse the tensor that it changes."""
-    places, chain = {x.var: k for k, x in enumerate(bindings)}, []
-    while not new.same_as(old):
-        if new not in places or not _is_small_write(call := bindings[places[new]].value):
-            return []
-        source = call.args[0]
-        for place, binding in enumerate(bindings):
-            uses = sum(map(source.same_as, collect(binding.value, relax.Var)))
-            # Only an operator is sure to be done with its operands, and to return none of them.
-            is_done = place < places[new] and _is_operator(binding.value)
-            if uses > (place == places[new]) and not is_done:
-                return []
-        chain.append(new)
-        new = source
-    return chain
+class _Buffer:
+    """One tensor of the state, while the function is written out again."""
+
+    def __init__(self, builder: Builder, bindings: Sequence[Any], old: Node, new: Node) -> None:
+        self._builder, self.tensor = builder, old
+        self.views = views_of(builder, bindings, old, new)
+        self._outlasting = _outlasting(bindings, self.views, new) if self.views else {}
+        if not all(self._outlasting.values()):
+            self.views = {}
+        self._copies: dict[Node, Node] = {}
+
+    def up_to_date(self, root: Any) -> Any:
+        """`root`, with each view taken anew from the tensor as it is now."""
+
+        def current(var: Node) -> Node:
+            if var in self._copies:
+                return self._copies[var]
+            return self._view(var) if var in self.views else var
+
+        return rewrite(root, relax.Var, current) if self.views else root
+
+    def keep_if_needed(self, var: Node) -> None:
+        if var in self._outlasting:
+            self._copies[var] = self._view(var)
+
+    def _view(self, var: Node) -> Node:
+        node = self.tensor
+        for step in self.views[var].steps:
+            kernel, arguments = step.kernel_call.args
+            call = relax.call_tir(kernel, [node, *arguments.fields[1:]], step.call.ty)
+            node = self._builder.emit(call)
+        return node
+
+    def write(
+        self, var: Node, call: CallNode, operands: Sequence[Any], journal: Node
+    ) -> list[Node]:
+        """Notes what the write overwrites, and then makes it. Returns the tensors of that note."""
+        builder, tensors = self._builder, Placeholders(self._builder)
+        ready = checked_write(relax.Call(call.op, [call.args[0], *operands], call.attrs))
+        given = [tensors[x.value] if isinstance(x, spec.Tensor) else x for x in ready.operands]
+        defined = compute.checked_call(ready.operator, given, tuple(ready.attributes.values()))
+        written, found = compute.write_through(defined, tensors[self.tensor], self.views[var].place)
+        places = builder.emit(tensors.call(f"{PREFIX}_journal", found, Pattern.OPAQUE))
+        flat, places = (_flattened(builder, x) for x in (self.tensor, places))
+        entry = [flat, places, builder.emit(ours.take(flat, places, 0, "skip"))]
+        # As an effect, this also orders the write after every read of the old values.
+        append = relax.ExternFunc("ffi.ListAppend")
+        builder.emit(relax.Call(append, [journal, relax.Tuple(entry)], None, [relax.AnyType()]))
+        write = tensors.call(f"{PREFIX}_{ready.operator.name}", written, Pattern.OPAQUE)
+        self.tensor = builder.emit(_in_place(builder, write, self.tensor))
+        self.keep_if_needed(var)
+        return entry[1:]
+
+
+def _outlasting(bindings: Sequence[Any], views: Mapping[Node, View], new: Node) -> dict[Node, bool]:
+    """The views that something may read during or after a later write.
+
+    With each is whether a copy of it will do: it is a part, and is taken before that write.
+    """
+    latest, last = views[new].version.history()[0], views[new].version
+    found: dict[Node, bool] = {}
+    in_time: set[Node] = set()
+    for binding in bindings:
+        own, operands = views.get(binding.var), binding.value
+        is_write = own is not None and binding.var.same_as(own.version.result)
+        if own and is_write:
+            latest, operands = own.version, list(operands.args[1:])
+        if own and own.version is latest and own.is_part:
+            in_time.add(binding.var)
+        # Only an operator is sure to be done with its operands, and to return none of them.
+        is_done = latest is last or _is_operator(binding.value)
+        for var in collect(operands, relax.Var) if is_write or not own else ():
+            if var in views and (views[var].version is not latest or not is_done):
+                found[var] = var in in_time
+    return found
 
 
 def _is_operator(node: Any) -> bool:
@@ -100,32 +163,6 @@ def _is_operator(node: Any) -> bool:
     )
 
 
-def _checked(call: CallNode) -> spec.Call:
-    operator = operator_of(call)
-    assert operator is not None
-    return checked(operator, [described(operator.name, x) for x in call.args], call.attrs)
-
-
-def _is_small_write(call: Any) -> bool:
-    if operator_of(call) is None or not isinstance(plan := _checked(call).plan, spec.Write):
-        return False
-    count, size = spec.product(plan.selection.shape), spec.product(plan.data.shape)
-    is_large = isinstance(count, int) and isinstance(size, int) and count * _MOST_OF_IT > size
-    return plan.initial is None and plan.data.value.same_as(call.args[0]) and not is_large
-
-
-def _save(builder: Builder, call: CallNode) -> list[Node]:
-    ready = _checked(call)
-
-    def positions(*operands: Any) -> Any:
-        attributes = tuple(ready.attributes.values())
-        return compute.destinations(compute.checked_call(ready.operator, operands, attributes))
-
-    found = kernel_call(builder, "journal", Pattern.OPAQUE, positions, *ready.with_operands({}))
-    flat, places = (_flattened(builder, x) for x in (call.args[0], builder.emit(found)))
-    return [flat, places, builder.emit(ours.take(flat, places, 0, "skip"))]
-
-
 def _flattened(builder: Builder, tensor: Node) -> Node:
     """A view."""
     shape = relax.ShapeExpr([i64(spec.product(shape_of(tensor)))])
@@ -133,14 +170,15 @@ def _flattened(builder: Builder, tensor: Node) -> Node:
     return builder.emit(relax.call_pure_packed("vm.builtin.reshape", tensor, shape, ty_args=ty))
 
 
-def _in_place(builder: Builder, write: CallNode) -> Node:
-    call = write.op.get_attr("FLegalize")(builder, write)
+def _in_place(builder: Builder, call: Any, tensor: Node) -> Node:
+    """The call of a write's kernel, changed to work on `tensor` itself."""
     kernel = builder.get()[call.args[0]]
-    reusing = in_place(kernel, kernel.params[0])
+    position = next(k for k, x in enumerate(call.args[1].fields) if x.same_as(tensor))
+    reusing = in_place(kernel, kernel.params[position])
     assert reusing is not None
     reusing = reusing.with_attr("op_pattern", int(Pattern.OPAQUE))
     name = builder.add_func(reusing, f"{call.args[0].name_hint}_in_place")
-    return builder.normalize(relax.op.call_tir_inplace(name, call.args[1], 0, write.ty))
+    return builder.normalize(relax.op.call_tir_inplace(name, call.args[1], position, tensor.ty))
 
 
 def _copied(builder: Builder, old: relax.Var, new: Node) -> Node:
@@ -156,7 +194,8 @@ def _add_undo(builder: Builder, dtype: str) -> None:
     flat, places, values = params = [relax.Var("x", relax.TensorType(*ty)) for ty in types]
     with builder.function(f"{UNDO}_{dtype}", params):
         write = builder.normalize(ours.put(flat, places, values, mode="skip"))
-        builder.emit_func_output(_in_place(builder, write))
+        call = write.op.get_attr("FLegalize")(builder, write)
+        builder.emit_func_output(_in_place(builder, call, flat))
 
 
 def _tensor(builder: Builder, data: tvm.runtime.Tensor) -> Node:

@@ -127,10 +127,20 @@ def _covers(stage: Stage, load: Load, same: SameLength) -> bool:
     """Whether `load` visits all of its buffer, and nothing beyond it, over the stage's axes."""
     extents: dict[Expr, Expr] = {axis.var: axis.extent for axis in stage.all_axes()}
     for index, dim in zip(load.indices, load.source.ty.shape, strict=True):
-        extent = i64(1) if is_constant(index, 0) else extents.pop(index, None)
+        extent = _span(index, extents, same)
         if extent is None or not same(extent, i64(dim)):
             return False
     return True
+
+
+def _span(index: Expr, extents: dict[Expr, Expr], same: SameLength) -> Expr | None:
+    """How many values `index` takes, if it is an axis, or several in row-major order."""
+    if isinstance(index, tirx.Add) and isinstance(index.a, tirx.Mul):
+        outer, inner = _span(index.a.a, extents, same), _span(index.b, extents, same)
+        if outer is None or inner is None or not same(inner, index.a.b):
+            return None
+        return outer * inner
+    return i64(1) if is_constant(index, 0) else extents.pop(index, None)
 
 
 def _reads_once(stage: Stage, load: Load) -> bool:

@@ -1,6 +1,6 @@
 """One register-tiled rule for matmul, batched or not, so that a model's other half keeps up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,8 +22,8 @@ from topi.tir import (
     variable,
 )
 
-from ..analysis import Axes, Axis, Reduce, Step, Values, item_bytes, offset_of, size, stride
-from ._intrinsics import prefetch
+from ..analysis import Axes, Axis, Reduce, Step, Values, item_bytes, loads, offset_of, size, stride
+from ._intrinsics import keep_rolled, prefetch, shift_down
 from ._loops import points, vectors
 from ._machine import Context
 from ._threads import Share, share_out
@@ -133,7 +133,7 @@ class Matmul:
                     code.store(sums, corner + slot, totals[slot])
 
             with code.loop("tile", tiles) as step:
-                is_short = rows - step * height <= _SHORT if pitch else False
+                is_short = rows - step * height <= _SHORT if pitch else self.rows.extent <= _SHORT
                 code.branch(
                     is_short, partial(multiply, step, _SHORT), partial(multiply, step, height)
                 )
@@ -175,7 +175,8 @@ class Matmul:
         """A copy of the panel of the right operand that starts at `corner`."""
         column, inner, (depth, columns) = self.stage.axes[-1].var, self.stage.over[0].var, shape
         packed = code.array("packed", _DEPTH * width, dtype_of(self.stage.total))
-        with code.loop("k", depth) as k:
+        done = self._pack_transposed(code, corner, shape, packed, width)
+        with code.between("k", done, depth) as k:
 
             def pack(loop: AbstractContextManager[Expr], last: Expr | None) -> None:
                 with loop as lane:
@@ -189,6 +190,41 @@ class Matmul:
                 lambda: pack(code.loop("lane", width), columns - 1),
             )
         return packed
+
+    def _pack_transposed(
+        self, code: Code, corner: Values, shape: tuple[Expr, Expr], packed: Buffer, width: int
+    ) -> Expr:
+        """Where columns are contiguous, packs squares of them. Returns how many rows it packed."""
+        column, inner, (depth, columns) = self.stage.axes[-1].var, self.stage.over[0].var, shape
+        moving = [load for load in loads(self.right) if uses(load, column)]
+        if not moving or not all(is_constant(stride(load, inner), 1) for load in moving):
+            return i64(0)
+        lanes = width // _VECTORS
+        squares = code.let("squares", shift_down(depth, lanes))
+        with code.loop("half", _VECTORS) as half, code.loop("square", squares) as square:
+            keep_rolled(code)
+            staged = code.array("staged", lanes * lanes, dtype_of(packed))
+            with code.unrolled("line", lanes) as line, code.lanes(lanes) as lane:
+                here = {
+                    column: corner[column] + tirx.min(half * lanes + line, columns - 1),
+                    inner: corner[inner] + square * lanes + lane,
+                }
+                code.store(staged, line * lanes + lane, substitute(self.right, corner | here))
+            lines = [staged[tirx.Ramp(i64(k * lanes), i64(1), lanes)] for k in range(lanes)]
+            for k, row in enumerate(_transposed(code, lines)):
+                start = (square * lanes + k) * width + half * lanes
+                code.store(packed, [tirx.Ramp(start, i64(1), lanes)], row)
+        return squares * lanes
+
+
+def _transposed(code: Code, vectors: Sequence[Expr]) -> Sequence[Expr]:
+    """Each round interleaves the first half of the vectors with the second."""
+    count, half = len(vectors), len(vectors) // 2
+    orders = [[k + x for k in range(at, at + half) for x in (0, count)] for at in (0, half)]
+    for _ in range(half.bit_length()):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [code.let("mixed", tirx.Shuffle(list(x), y)) for x in pairs for y in orders]
+    return vectors
 
 
 @contextmanager

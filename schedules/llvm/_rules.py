@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from topi.tir import fresh_copy, substitute
+from tvm import tirx
 
-from ..analysis import Loops, Step, size
+from topi.tir import collect, fresh_copy, substitute, uses
+
+from ..analysis import Loops, Step, loads, size, total_bytes
 from . import (
     _accumulate,
     _dot,
@@ -35,7 +37,10 @@ def _parallel_loops(context: Context, step: Step) -> str | None:
         with points(context.code, stage.axes, share) as at:
             context.code.emit(fresh_copy(substitute(stage.body, at)))
 
-    share_out(context, size(stage.axes) * _LOOP_BODY_WORK, body)
+    # A few points may each have much to do, which shows in the size of what they read.
+    own = [x.buffer for x in collect(stage.body, tirx.AllocBuffer)]
+    read = [x for x in dict.fromkeys(x.source for x in loads(stage.body)) if not uses(own, x)]
+    share_out(context, sum(map(total_bytes, read), size(stage.axes) * _LOOP_BODY_WORK), body)
     return "parallel loops"
 
 

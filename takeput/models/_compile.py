@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from schedules.kernels import PIPELINE, compiling_for
 from topi.tir import collect
 
 from ..runtime import load_from_memory, require_room
+from ._contents import LEAST_WEIGHT_BYTES, WEIGHTS
 from ._describe import manifest_of
 from ._manifest import Manifest
 from ._model import CompiledModel
@@ -49,7 +51,12 @@ def compile(
     target, source = schedules.resolve_target(target), opened(model)
     scheduled = _schedule(source, target, check_indices, deterministic)
     _log.info("generating code for %d functions", len(scheduled.module.functions))
-    executable, weight_bytes = link(scheduled.module, target), _weight_bytes(scheduled.module)
+    weights = _weights(scheduled.module)
+    large = [x for x, size in weights.items() if size >= LEAST_WEIGHT_BYTES]
+    executable, weight_bytes = (
+        link(_listing(scheduled.module, WEIGHTS, large), target),
+        sum(weights.values()),
+    )
 
     def export(name: str) -> None:
         """Its object files go beside the draft, so that a killed save leaves them nowhere else."""
@@ -112,17 +119,23 @@ def _imported(source: Any, check_indices: bool) -> tvm.IRModule:
 def _with_defaults(module: tvm.IRModule) -> tvm.IRModule:
     if DEFAULTS not in (main := module["main"]).attrs:
         return module
+    module = module.clone()
+    module["main"] = main.without_attr(DEFAULTS)
+    return _listing(module, "defaults", main.attrs[DEFAULTS])
+
+
+def _listing(module: tvm.IRModule, name: str, tensors: Sequence[Any]) -> tvm.IRModule:
+    """`module` with a function that gives these constants, if there are any."""
+    if not tensors:
+        return module
     builder = relax.BlockBuilder(module)
-    builder.update_func(module.get_global_var("main"), main.without_attr(DEFAULTS))
-    with builder.function("defaults", []):
-        builder.emit_func_output([relax.const(x) for x in main.attrs[DEFAULTS]])
+    with builder.function(name, []):
+        builder.emit_func_output([relax.const(x) for x in tensors])
     return builder.get()
 
 
-def _weight_bytes(module: tvm.IRModule) -> int:
-    tensors = {x.value for x in collect(module, tvm.ir.GenericConst)}
-    return sum(
-        math.prod(x.shape) * -(-x.dtype.bits // 8)
-        for x in tensors
-        if isinstance(x, tvm.runtime.Tensor)
-    )
+def _weights(module: tvm.IRModule) -> dict[tvm.runtime.Tensor, int]:
+    """Each constant, with the number of its bytes."""
+    constants = (x.value for x in collect(module, tvm.ir.GenericConst))
+    tensors = (x for x in constants if isinstance(x, tvm.runtime.Tensor))
+    return {x: math.prod(x.shape) * -(-x.dtype.bits // 8) for x in tensors}

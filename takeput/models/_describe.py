@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import tvm
 from tvm import relax, tirx
@@ -90,14 +90,20 @@ class _Results:
         elif isinstance(node.ty, tvm.ir.TupleType):
             yield from ((ty, False) for ty in _field_types(node.ty))
         else:
-            while is_call(value, "relax.call_tir_inplace"):
-                value = self.value(_overwritten(value))
-            yield node.ty, value not in self._seen and is_call(value, "relax.call_tir")
-            self._seen.add(value)
+            while (owner := _owner(value)) is not None:
+                value = self.value(owner)
+            is_part = isinstance(value, relax.TupleGetItem)
+            made = (self.value(value.tuple_value), int(value.index)) if is_part else (value, 0)
+            yield node.ty, made not in self._seen and is_call(made[0], "relax.call_tir")
+            self._seen.add(made)
 
 
-def _overwritten(call: Any) -> Any:
-    return call.args[1].fields[int(call.attrs.inplace_indices[0])]
+def _owner(call: Any) -> Any:
+    """The tensor in whose memory a view or a write in place gives its result, or None."""
+    if is_call(call, "relax.call_tir_inplace"):
+        (position,) = cast(Any, call).attrs.inplace_indices[:1]
+        return call.args[1].fields[int(position)]
+    return call.args[0] if is_call(call, "relax.reshape") else None
 
 
 def _field_types(ty: Any) -> list[Any]:

@@ -81,7 +81,7 @@ def open_library(path: Path, trailer: Trailer) -> tuple[ffi.Object, mmap.mmap]:
             pass
         if left:
             raise ValueError(f"{path} was truncated while it was being loaded")
-        library = mmap.mmap(copy.fileno(), length, prot=mmap.PROT_READ)
+        library = mmap.mmap(copy.fileno(), length)
         if trailer.checksum is not None and trailer.checksum != _checksum(
             library, trailer.manifest_text
         ):

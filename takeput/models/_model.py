@@ -13,9 +13,11 @@ from typing import Any
 from ..arrays import Array, is_tensor
 from ..runtime import ffi, gpu
 from . import _cpu, _gpu, _library
+from ._contents import WEIGHTS, Contents
 from ._inputs import matched
 from ._machine import start
 from ._manifest import Manifest, TensorSpec
+from ._short_call import ShortCall, short_call
 from ._state import State
 from ._tensors import to_caller, to_tvm
 
@@ -31,6 +33,7 @@ class CompiledModel:
         self._manifest, self._module, self._export = manifest, module, export
         self._running = threading.Lock()  # a virtual machine runs one call at a time
         self._on_gpu = _gpu.Calls(manifest)
+        self._short: ShortCall | None = None  # is made by the first call
         _models.add(self)
 
     def __del__(self) -> None:
@@ -68,6 +71,7 @@ class CompiledModel:
         """Buffers that the model writes go back to their first values."""
         with self._running:
             self._on_gpu.settle()
+            self._short = None
             vars(self).pop("_state", None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -78,17 +82,32 @@ class CompiledModel:
         _library.write(Path(path), self._manifest, self._export)
 
     def __call__(self, /, *arrays: Any, **named: Any) -> Array | tuple[Array, ...]:
+        ordered = self._in_order(arrays, named) if named else arrays
+        with self._running:
+            if self._short and ordered is not None and (result := self._short(ordered)) is not None:
+                return result
+        return self._call(arrays, named)
+
+    def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
+        """The inputs by position, or None unless the names are those of the remaining ones."""
+        rest = [spec.name for spec in self._manifest.inputs[len(arrays) :]]
+        return (*arrays, *map(named.get, rest)) if named.keys() == set(rest) else None
+
+    def _call(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> Array | tuple[Array, ...]:
         given = matched(self._manifest, arrays, named)
         like = next(filter(is_tensor, given.values()), None)
         on_cpu = self._device == "cpu"
         with self._running, nullcontext() if on_cpu else self._on_gpu.one():
             arguments = self._arguments(given)
+            if on_cpu and self._short is None:
+                journal = self._state.journal if self._manifest.state else None
+                self._short = short_call(self._manifest, self._main, self._defaults, journal)
             if not self._manifest.state:
                 return self._returned(self._main(*arguments), like)
             with self._state.changing(self._machine) as journal:
                 result, state, _ = self._main(*arguments, *self._state.tensors, journal).items()
                 returned = self._returned(result, like)
-                self._state.commit(state.items())
+                self._state.commit(state)
             return returned
 
     def _arguments(self, given: Mapping[str, Array]) -> list[ffi.Object]:
@@ -142,7 +161,7 @@ def _restart_busy_models() -> None:
             member.lock = threading.RLock()
     for model in _models:
         if model._running.locked():
-            model._running = threading.Lock()
+            model._running, model._short = threading.Lock(), None
             for name in ("_machine", "_main"):
                 vars(model).pop(name, None)
 
@@ -167,5 +186,14 @@ def load(path: str | os.PathLike[str], *, verify_checksum: bool = True) -> Compi
     trailer = _library.read_trailer(file)
     manifest, checksum = trailer.manifest, trailer.checksum if verify_checksum else None
     opened = partial(_library.open_library, file, trailer._replace(checksum=checksum))
-    module, contents = opened() if _device_for(manifest) == "cpu" else _gpu.loading(opened)
-    return CompiledModel(manifest, lambda: module, lambda name: Path(name).write_bytes(contents))
+    on_cpu = _device_for(manifest) == "cpu"
+    module, library = opened() if on_cpu else _gpu.loading(opened)
+    contents = Contents(library, partial(_weights_of, module) if on_cpu else list)
+    return CompiledModel(manifest, lambda: module, contents.write)
+
+
+def _weights_of(module: ffi.Object) -> Sequence[ffi.Object]:
+    """A file of format 1 or 2 lists none."""
+    if not module.function("has_function")(WEIGHTS):
+        return ()
+    return list(start(module, "cpu").function(WEIGHTS)().items())

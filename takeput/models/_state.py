@@ -2,36 +2,45 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from ..runtime import ffi
 from ._tensors import copy_of
 
 
 class State:
-    """Kernels write to `tensors` in place, and first note in the journal what they overwrite."""
+    """Kernels write to `tensors` in place, and first note in the journal what they overwrite.
+
+    The journal's first item is the array of those tensors, so one change of it ends a call.
+    """
 
     def __init__(self, machine: ffi.Object, device: str) -> None:
-        self.tensors: Sequence[ffi.Object] = [
-            copy_of(x, device) for x in machine.function("first_state")().items()
-        ]
-        self._journal: ffi.Object | None = None
+        first = (copy_of(x, device) for x in machine.function("first_state")().items())
+        self.journal: ffi.Object = _call("List", _call("Array", *first))
+
+    @property
+    def tensors(self) -> Sequence[ffi.Object]:
+        return list(_call("ListGetItem", self.journal, 0).items())
 
     @contextmanager
     def changing(self, machine: ffi.Object) -> Iterator[ffi.Object]:
         """The journal of one call, which must `commit` if its changes are to stay."""
-        self._undo(machine)  # of a call that a fork or an interrupt has cut short
-        self._journal = ffi.global_function("ffi.List")()
+        self._undo(machine)  # of a short call that failed, or one that a fork has cut short
         try:
-            yield self._journal
+            yield self.journal
         finally:
             self._undo(machine)
 
-    def commit(self, tensors: Sequence[ffi.Object]) -> None:
-        self.tensors, self._journal = tensors, None
+    def commit(self, tensors: ffi.Object) -> None:
+        size = _call("ListSize", self.journal)
+        _call("ListReplaceSlice", self.journal, 0, size, _call("List", tensors))
 
     def _undo(self, machine: ffi.Object) -> None:
-        if self._journal is not None:
-            for k in reversed(range(ffi.global_function("ffi.ListSize")(self._journal))):
-                entry = ffi.global_function("ffi.ListGetItem")(self._journal, k).items()
-                machine.function(f"undo_{entry[0].tensor().dtype_name}")(*entry)
-            self._journal = None
+        for k in reversed(range(1, _call("ListSize", self.journal))):
+            entry = _call("ListGetItem", self.journal, k).items()
+            machine.function(f"undo_{entry[0].tensor().dtype_name}")(*entry)
+            _call("ListErase", self.journal, k)
+
+
+def _call(name: str, *arguments: Any) -> Any:
+    return ffi.global_function(f"ffi.{name}")(*arguments)

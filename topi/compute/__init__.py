@@ -4,12 +4,14 @@ This is an interface between our packages, and may change from release to releas
 """
 
 from ._boxes import suppress_overlaps
-from ._define import define, destinations
+from ._define import define
 from ._lengths import as_lengths, conform
 from ._masks import mask_positions, mask_starts, mask_total
-from ._scans import running, sort
+from ._scans import running
+from ._sorts import kth, sort
 from ._symbolic import MAX_AXIS_LENGTH, SymbolicChecks, checked_call
 from ._tensors import extern
+from ._through_views import write_through
 
 __all__ = [
     "MAX_AXIS_LENGTH",
@@ -18,12 +20,13 @@ __all__ = [
     "checked_call",
     "conform",
     "define",
-    "destinations",
     "extern",
+    "kth",
     "mask_positions",
     "mask_starts",
     "mask_total",
     "running",
     "sort",
     "suppress_overlaps",
+    "write_through",
 ]

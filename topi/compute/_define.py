@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tvm import te, tirx
+from tvm import te
 
 from ..spec import (
     Bags,
@@ -20,10 +20,8 @@ from ..spec import (
     WinnerSums,
     Write,
 )
-from ..tir import Coords, Expr, guarded, i64, ravel_index
 from . import _bags, _gather, _group, _masks, _quantized, _scatter, _segments, _statistics, _tables
 from ._reader import Reader
-from ._tensors import compute
 
 Definition = Callable[..., list[te.Tensor]]
 _PLANS: dict[type, Definition] = {
@@ -62,17 +60,3 @@ def define(call: Call) -> list[te.Tensor]:
     if isinstance(plan, Helper):
         return _HELPERS[plan.name](reader, *plan.arguments)
     return next(_PLANS[kind] for kind in type(plan).__mro__ if kind in _PLANS)(reader, plan)
-
-
-def destinations(call: Call) -> te.Tensor:
-    """The flat position that each update of a write goes to, or -1 where it is dropped."""
-    plan, reader = call.plan, Reader(call)
-    assert isinstance(plan, Write)
-
-    def position(coords: Coords) -> Expr:
-        flat = ravel_index(reader.locate(plan.selection.access, coords), plan.data.shape)
-        return guarded(
-            tirx.all(reader.holds, reader.reaches(plan.selection, coords)), flat, i64(-1)
-        )
-
-    return compute(plan.selection.shape, position, reader.name)

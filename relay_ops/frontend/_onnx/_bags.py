@@ -18,7 +18,6 @@ from ... import _operators as ours
 from ._graph import Graph
 from ._registry import apply
 from ._scopes import Scope, Subgraph
-from ._shapes import strided
 from ._values import Value, dtype_of, is_constant, rank_of, select, shape_of
 
 _AXIS = "[0]"
@@ -142,8 +141,7 @@ def _bags(
 ) -> Value:
     weights = None if weights is None else graph.tensor(weights)
     operands = graph.tensor(table), graph.tensor(ids), offsets, reduce, weights
-    bags = graph.emit(ours.embedding_bag(*operands, keep_dtype=True))
-    return strided(graph, bags, {0: (0, 1, i64(shape_of(offsets)[0]) - 1)})
+    return graph.emit(ours.embedding_bag(*operands, include_last_offset=True, keep_dtype=True))
 
 
 def _lookup(graph: Graph, scope: Scope, rows: str, reduce: str) -> tuple[Value, Value, Value]:

@@ -6,20 +6,24 @@ from ._graph import Graph, dtype_of
 from ._layout import broadcast_to, concat, is_empty, pad, permute, remap, reshape, windows
 from ._order import arg_extreme, search_sorted
 from ._reductions import extreme, mean, reduce, require_members
+from ._sampling import Sampling, cubic_weight, grid_sample
 from ._values import item
 
 __all__ = [
     "FORMULAS",
     "Graph",
+    "Sampling",
     "apply",
     "arange",
     "arg_extreme",
     "broadcast_to",
     "cast",
     "concat",
+    "cubic_weight",
     "dtype_of",
     "extreme",
     "full",
+    "grid_sample",
     "integer_power",
     "is_empty",
     "is_nan",

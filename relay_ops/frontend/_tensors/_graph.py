@@ -24,8 +24,9 @@ from topi.tir import (
 )
 
 from ..._kernels import Pattern, kernel_call
-from ..._lengths import conformed, true_positions
+from ..._lengths import true_positions
 from ..._nodes import Builder, Node, shape_of
+from ..._views import rename_call
 
 Guard: TypeAlias = tuple[Expr, Failure]
 _LONGEST = 2**62  # no tensor that fits in memory has a longer axis
@@ -115,7 +116,7 @@ class Graph:
             return node
         for own, wanted in pairs:
             self.require_equal(own, wanted, problem)
-        return conformed(self.builder, node, [i64(dim) for dim in shape])
+        return self.emit(rename_call(self.builder, node, shape))
 
     def aligned(self, nodes: Sequence[Node]) -> tuple[list[Node], Shape]:
         """Tensors whose lengths provably broadcast, and the shape that they broadcast to."""

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 # PyTorch has decompositions for these too, but leaves them out of its default table.
 _FURTHER = """_adaptive_avg_pool2d _batch_norm_no_update _native_batch_norm_legit
 _native_batch_norm_legit_functional _native_batch_norm_legit_no_training adaptive_max_pool2d addmv
-dist elu grid_sampler_2d leaky_relu linalg_vector_norm narrow_copy
+dist elu leaky_relu linalg_vector_norm narrow_copy
 native_batch_norm native_dropout native_group_norm native_layer_norm permute_copy tril_indices
 triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest1d
 upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d
@@ -85,11 +85,11 @@ def _var(a: torch.Tensor, dim: Any = None, **options: Any) -> torch.Tensor:
 @_decomposes(aten.median.dim)
 def _median(a: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
     """The lower of the middle two, or the first NaN."""
-    ordered, order = torch.atleast_1d(a).sort(dim=dim, stable=True)
-    length = ordered.shape[dim]
-    numbers = (~ordered.isnan()).sum(dim, keepdim=True)
-    at = torch.where(numbers < length, numbers, (length - 1) // 2)
-    found = (x.gather(dim, at) for x in (ordered, order))
+    rows = torch.atleast_1d(a)
+    middle = rows.kthvalue((rows.shape[dim] + 1) // 2, dim, keepdim=True).indices
+    has_nan, first_nan = rows.isnan().max(dim, keepdim=True)
+    at = torch.where(has_nan, first_nan, middle)
+    found = rows.gather(dim, at), at
     return tuple(x if keepdim and a.ndim else x.squeeze(dim) for x in found)
 
 

@@ -173,6 +173,14 @@ for _rank in (2, 3):
     converts(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
 
 
+@converts("grid_sampler_2d grid_sampler_3d")
+def _grid_sample(
+    context: Context, a: Node, grid: Node, mode: int, padding: int, align: bool
+) -> Node:
+    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    return tensors.grid_sample(context, a, grid, tensors.Sampling(*names, align))
+
+
 def _roi_align(context: Context, a: Node, rois: Node, scale: float, *options: Any) -> Node:
     height, width, samples, aligned = options
     images, boxes = (context.emit(ours.index(rois, (..., x))) for x in (slice(1), slice(1, 5)))

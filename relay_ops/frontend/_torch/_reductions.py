@@ -9,7 +9,7 @@ from tvm import relax
 from topi.spec import Dim, product
 
 from ..._nodes import Node, shape_of
-from ..._scans import top
+from ..._scans import kth, top
 from .. import _tensors as tensors
 from ._context import Context
 from ._registry import converts
@@ -106,6 +106,13 @@ def _sort(context: Context, a: Node, *, dim: int, descending: bool, stable: Any 
 def _topk(context: Context, a: Node, k: Dim, axis: int, largest: bool, in_order: bool) -> Any:
     """Always in order."""
     return _ordered(context, a, axis, largest, k)
+
+
+@converts("kthvalue")
+def _kthvalue(context: Context, a: Node, k: Dim, axis: int, keepdim: bool) -> list[Node]:
+    """Among equal values, the position is that which a stable sort would put there."""
+    found = kth(context.builder, a if a.ty.ndim else _flat(context, a), axis, k)
+    return [tensors.reshape(context, x, context.shape) for x in found]
 
 
 @converts("searchsorted.Tensor")

@@ -420,6 +420,18 @@ static PyObject *signature(PyObject *self, PyObject *const *arguments, ptrdiff_t
   return key ? key : declined();
 }
 
+// For `model_call.c`: describes a contiguous, aligned array or CPU tensor that is not empty.
+// `dtype` is set to an array's NumPy type, and to NULL for a tensor.
+bool takeput_read_dense(PyObject *object, DLTensor *tensor, int64_t *shape, PyObject **dtype) {
+  Operand x;
+  if (!read_operand(object, object->type != python.ndarray, false, &x) || !x.is_array) return false;
+  memcpy(shape, x.shape, x.traits.ndim * sizeof(int64_t));
+  *tensor = (DLTensor){x.data, CPU, 0, x.traits.ndim, x.traits.torch_type, shape};
+  *dtype = x.numpy_type;
+  return x.traits.device_type == CPU && x.traits.contiguous && !x.is_empty &&
+         (uintptr_t)x.data % x.itemsize == 0;
+}
+
 void *takeput_python(void) { return &python; }
 
 PyObject *takeput_function(int number) {
