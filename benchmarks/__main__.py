@@ -18,6 +18,7 @@ _SUITES = [
     "rows",
     "variations",
     "jobs",
+    "draw",
     "costs",
     "start",
     "small",
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", metavar="NAME", help="these peers, for the rows")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow the work")
+    parser.add_argument("--seed", type=int, default=0, help="of the random draw")
     parser.add_argument("--chart", metavar="FILE", help="draw the ratios of the rows")
     parser.add_argument("--default-malloc", action="store_true", help="leave the fair race")
     args = parser.parse_args()
@@ -42,7 +44,7 @@ def main() -> None:
     is_fair = not (args.default_malloc or args.suite == "start")
     if is_fair and os.environ.get("GLIBC_TUNABLES") != _FAIR_RACE:
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": _FAIR_RACE})
-    warnings.filterwarnings("ignore", "index_reduce.* is in beta")
+    warnings.filterwarnings("ignore", "(index_reduce|Sparse CSR).* is in beta")
     print(f"{thread_count()} threads\n")
     report = import_module(f".{args.suite.replace('variations', 'rows')}", __package__).report
     print(report(**{name: getattr(args, name) for name in inspect.signature(report).parameters}))

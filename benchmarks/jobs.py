@@ -1,129 +1,20 @@
 """Ordinary jobs on NumPy arrays of about four million elements, beside each peer that does them."""
 
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numba
 import numpy as np
-import polars
-import pyarrow
-import torch
 from tabulate import tabulate
 
-import takeput
-
-from . import loops
-from .calls import Call
+from .group_jobs import GroupBy
+from .indexing_jobs import AlongRows, Masked, Points, Stencil, Take, Write
 from .timing import medians, show
 
-_ELEMENTS = 4_000_000
-_ZIPF_EXPONENT = 1.2
-_UFUNCS = {"sum": np.add, "max": np.maximum}
-
-
-@dataclass(frozen=True)
-class GroupBy:
-    reduce: str  # or "count" for a histogram, or "argmax"
-    groups: int
-    order: str = "uniform"  # or zipf, or sorted
-    row: tuple[int, ...] = ()
-    dtype: str = "float64"
-    layout: str = "C"
-
-    def contenders(self, scale: float) -> tuple[dict[str, Call], Callable[[Any], np.ndarray]]:
-        """Each one's call, and the function that makes a result comparable with the others."""
-        rng, count = np.random.default_rng(0), int(_ELEMENTS * scale) // max((*self.row, 1))
-        ids = rng.integers(0, self.groups, count)
-        if self.order == "zipf":
-            ids = (rng.zipf(_ZIPF_EXPONENT, count) - 1) % self.groups
-        ids = np.sort(ids) if self.order == "sorted" else ids
-        values = np.asarray(rng.random((count, *self.row)), self.dtype, self.layout)
-        used = np.unique(ids)
-
-        def of_used_groups(result: Any) -> np.ndarray:
-            if isinstance(result, polars.DataFrame | pyarrow.Table):
-                return polars.DataFrame(result).sort("id").drop("id").to_numpy()[:, 0]
-            return np.asarray(result)[used]
-
-        calls = {"takeput": self._ours(ids, values), **self._numpy(ids, values)}
-        calls["Numba"] = partial(self._numba, ids, values, 1)
-        calls["Numba prange"] = partial(self._numba, ids, values, numba.get_num_threads())
-        if self.reduce != "argmax":
-            calls["PyTorch"] = self._pytorch(*map(torch.from_numpy, (ids, values)))
-        if self.reduce != "argmax" and not self.row:
-            frame = polars.DataFrame({"id": ids, "value": values})
-            table, total = frame.to_arrow(), getattr(polars.col("value"), self.reduce)()
-            calls["Polars"] = lambda: frame.group_by("id").agg(total)
-            calls["Arrow"] = lambda: table.group_by("id").aggregate([("value", self.reduce)])
-        return calls, of_used_groups
-
-    def _ours(self, ids: np.ndarray, values: np.ndarray) -> Call:
-        if self.reduce == "argmax":
-            return partial(takeput.segment_argmax, values, ids, self.groups)
-        if self.reduce == "count":
-            return lambda: takeput.put_(np.zeros(self.groups, np.int64), ids, 1, accumulate=True)
-        return partial(takeput.segment_reduce, values, ids, self.groups, self.reduce)
-
-    def _numpy(self, ids: np.ndarray, values: np.ndarray) -> dict[str, Call]:
-        groups, counts = self.groups, partial(np.bincount, ids, minlength=self.groups)
-
-        def at() -> np.ndarray:
-            totals = np.zeros((groups, *self.row), self.dtype)  # no value is negative
-            _UFUNCS[self.reduce].at(totals, ids, values)
-            return totals
-
-        def reduceat() -> np.ndarray:
-            edges = np.searchsorted(ids, np.arange(groups + 1))
-            ufunc = _UFUNCS.get(self.reduce, np.add)
-            totals = ufunc.reduceat(values, edges[:-1].clip(max=len(ids) - 1))
-            return totals / np.diff(edges).clip(1) if self.reduce == "mean" else totals
-
-        calls: dict[str, Call] = {"NumPy reduceat": reduceat} if self.order == "sorted" else {}
-        if self.reduce in _UFUNCS and not self.row:
-            calls["NumPy at"] = at
-        by_bincount = {
-            "count": counts,
-            "mean": lambda: counts(values) / counts().clip(1),
-            "sum": lambda: (
-                np.stack([counts(x) for x in values.T], 1) if self.row else counts(values)
-            ),
-        }
-        if self.reduce in by_bincount:
-            calls["NumPy bincount"] = by_bincount[self.reduce]
-        return calls
-
-    def _numba(self, ids: np.ndarray, values: np.ndarray, threads: int) -> np.ndarray:
-        row = (2,) if self.reduce in ("mean", "argmax") else self.row
-        dtype = np.int64 if self.reduce == "count" else self.dtype
-        loop = {
-            "sum": loops.add_rows if self.row else loops.add,
-            "count": loops.count,
-            "mean": loops.add_and_count,
-            "max": loops.maximum,
-            "argmax": loops.argmax,
-        }[self.reduce]
-        tables = loops.run(loop, np.zeros((threads, self.groups, *row), dtype), ids, values)
-        if self.reduce == "argmax":
-            return reduce(lambda a, b: np.where(b[:, :1] > a[:, :1], b, a), tables)[:, 1]
-        ufunc = _UFUNCS.get(self.reduce, np.add)
-        totals = reduce(lambda a, b: ufunc(a, b, out=a), tables)
-        return totals[:, 0] / totals[:, 1].clip(1) if self.reduce == "mean" else totals
-
-    def _pytorch(self, ids: torch.Tensor, values: torch.Tensor) -> Call:
-        zeros = partial(values.new_zeros, self.groups, *self.row)
-        if self.reduce == "count":
-            return partial(torch.bincount, ids, minlength=self.groups)
-        if self.row:
-            return lambda: zeros().index_add_(0, ids, values)
-        name = {"max": "amax"}.get(self.reduce, self.reduce)
-        return lambda: zeros().scatter_reduce_(0, ids, values, name, include_self=name != "mean")
-
-
-_COUNTS = {"10": 10, "1k": 1000, "1M": 10**6}
-JOBS = {
+_M = 1_000_000
+_COUNTS = {"10": 10, "1k": 1000, "1M": _M}
+_HEADERS = "Job", "takeput", "Fastest peer", "Its time", "Ratio"
+JOBS: dict[str, Any] = {
     **{f"{x}-{n}": GroupBy(x, _COUNTS[n]) for x in ("sum", "mean", "max") for n in _COUNTS},
     "sum-1k-float32": GroupBy("sum", 1000, dtype="float32"),
     "sum-zipf": GroupBy("sum", 100_000, "zipf"),
@@ -136,22 +27,56 @@ JOBS = {
     **{f"rows-{width}": GroupBy("sum", 1000, row=(width,)) for width in (1, 3, 4, 17)},
     "k-means": GroupBy("sum", 16, row=(32,)),
     "rows-fortran": GroupBy("sum", 1000, row=(8,), layout="F"),
+    "mask-write": Masked((4 * _M,), share=0.5, writes=True),
+    **{f"mask-read-{x}": Masked((4 * _M,), share=x / 100) for x in (1, 50, 99)},
+    "disc-write": Masked((2000, 2000), "uint8", share=None, axes=2, writes=True),
+    "disc-read": Masked((2000, 2000), "uint8", share=None, axes=2),
+    "disc-write-rgb": Masked((1200, 1200, 3), "uint8", share=None, axes=2, writes=True),
+    "disc-read-rgb": Masked((1200, 1200, 3), "uint8", share=None, axes=2),
+    "rgb-to-bgr": Take((1200 * 1200, 3), "uint8", count=3, axis=1, order="reversed"),
+    "along-1-of-10": AlongRows((400_000, 10), count=1),
+    "along-8-of-8": AlongRows((500_000, 8), count=8),
+    "columns-3-of-10": Take((400_000, 10), count=3, axis=1, order="distinct"),
+    "palette": Take((256, 3), "uint8", count=1200 * 1200, index_type="uint8"),
+    "mesh-vertices": Take((230_000, 3), count=1_380_000, order="near"),
+    "one-hot": AlongRows((400_000, 10), count=1, writes=True),
+    "csr-five-point": Stencil((900, 900)),
+    "assembly": Write((_M,), count=4 * _M, order="near", adds=True),
+    "inverse-permutation": Write((4 * _M,), "int64", count=4 * _M, order="distinct", adds=False),
+    "take-fortran-8": Take((500_000, 8), layout="F", count=500_000),
+    "take-fortran-200": Take((20_000, 200), layout="F", count=20_000),
+    "wide-rows": Take((4000, 1000), count=4000),
+    "strided-rows": Take((125_000, 32), layout="strided", count=125_000),
+    "pixels": Points((2000, 2000), count=4 * _M),
+    "deposit": Points((256, 256), count=4 * _M, adds=True),
+    "look-up-table": Take((256,), "uint8", count=4 * _M, index_type="uint8"),
 }
 
 
-def report(only: Sequence[str] | None, rounds: int, scale: float) -> str:
-    rows, ratios = [], []
-    for name in only or JOBS:
-        calls, comparable = JOBS[name].contenders(scale)
-        answer = comparable(calls["takeput"]())
-        for peer, call in calls.items():
-            np.testing.assert_allclose(comparable(call()), answer, rtol=1e-4, err_msg=peer)
+def report(only: Sequence[str] | None, rounds: int) -> str:
+    if unknown := set(only or ()) - set(JOBS):
+        raise SystemExit(f"unknown jobs {sorted(unknown)}; there are {', '.join(JOBS)}")
+    return summary(list(race({name: JOBS[name] for name in only or JOBS}, rounds)))
+
+
+def race(jobs: Mapping[str, Any], rounds: int) -> Iterator[list[Any]]:
+    """A row of the table for each job, once every contender has given the same answer."""
+    for name, job in jobs.items():
+        calls, comparable = job.contenders()
+        answers = {who: comparable(call()) for who, call in calls.items()}
+        for who, answer in answers.items():
+            np.testing.assert_allclose(answer, answers["takeput"], 1e-4, err_msg=f"{name}, {who}")
+        del answers
         times = medians(calls, rounds)
         ours, peer = times.pop("takeput"), min(times, key=times.__getitem__)
-        ratios.append(times[peer] / ours)
-        rows.append([name, show(ours), peer, show(times[peer]), f"{ratios[-1]:.2f}"])
-    headers = "Job", "takeput", "Fastest peer", "", "Ratio"
+        yield [name, show(ours), peer, show(times[peer]), times[peer] / ours]
+
+
+def summary(rows: list[list[Any]], shown: int | None = None) -> str:
+    """The table of the first rows, and the figures of them all."""
+    ratios = [row[-1] for row in rows]
     return (
-        f"{tabulate(rows, headers, 'github', disable_numparse=True)}\n\n"
-        f"Geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}."
+        f"{tabulate(rows[:shown], _HEADERS, 'github', floatfmt='.2f')}\n\n"
+        f"Geometric mean {statistics.geometric_mean(ratios):.2f} of {len(rows)}, "
+        f"least {min(ratios):.2f}."
     )

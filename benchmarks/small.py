@@ -1,12 +1,18 @@
-"""Small calls of every operator beside PyTorch's, each at lengths that no earlier call had."""
+"""Small calls of every operator beside PyTorch's, each at lengths that no earlier call had.
+
+A second table has calls on 100 elements beside NumPy's.
+"""
 
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from itertools import islice, product
 from typing import Any
 
+import numpy as np
+import pandas
 import torch
 from tabulate import tabulate
 from torch.nn import functional
@@ -80,7 +86,32 @@ def report(rounds: int) -> str:
         for name in _OPERATORS
     ]
     headers = ["Time (over PyTorch's)", "Arrays", "Tensors", "Tracking gradients"]
-    return tabulate(rows, headers, "github", disable_numparse=True)
+    return f"{tabulate(rows, headers, 'github', disable_numparse=True)}\n\n{_beside_numpy(rounds)}"
+
+
+def _beside_numpy(rounds: int) -> str:
+    rng = np.random.default_rng(0)
+    a, ids, groups = rng.random(100), rng.integers(0, 100, 100), rng.integers(0, 10, 100)
+    mask, listed, series = a > 0.5, ids.tolist(), pandas.Series(a)
+    pairs = {
+        "take": (lambda: tp.take(a, ids), lambda: a.take(ids)),
+        "take, by a list": (lambda: tp.take(a, listed), lambda: a.take(listed)),
+        "take, from a Series": (lambda: tp.take(series, ids), lambda: series.to_numpy().take(ids)),
+        "sum": (lambda: tp.segment_reduce(a, groups, 10), lambda: np.bincount(groups, a, 10)),
+        "sum, uncounted": (lambda: tp.segment_reduce(a, groups), lambda: np.bincount(groups, a)),
+        "mask": (lambda: tp.index(a, mask), lambda: a[mask]),
+    }
+    rows = []
+    for name, pair in pairs.items():
+        np.testing.assert_allclose(*(call() for call in pair))
+        turns = [
+            [timeit.timeit(x, number=_CALLS) / _CALLS for x in pair] for _ in range(9 * rounds)
+        ]
+        ours, theirs = np.median(turns, 0)
+        rows.append([name, show(ours), show(theirs), theirs / ours])
+    return tabulate(
+        rows, ["On 100 elements", "takeput", "NumPy", "Ratio"], "github", floatfmt=".2f"
+    )
 
 
 def _medians(kind: str, unseen: Iterator[Any], rounds: int) -> dict[str, list[float]]:

@@ -1,4 +1,4 @@
-"""Quantised bags beside PyTorch's, and a training step of many tables beside FBGEMM's."""
+"""Bags and sparse modules beside PyTorch's, and a training step of many tables beside FBGEMM's."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -48,6 +48,15 @@ BAGS = {
     "Q3": _BAG._replace(skewed=True, weighted=True),
     "Q4": Case(1, 1_000_000, 50, 4_096, 10),
     "Q5": Case(1, 100_000, 384, 512, 100),
+    "Q6": Case(1, 2_000, 64, 4_096, 20),
+    "Q7": Case(1, 20_000, 128, 2_048, 40, weighted=True),
+    "Q8": Case(1, 5_000, 16, 8_192, 5),
+}
+FLOAT_BAGS = {
+    "F1": Case(1, 1_000_000, 64, 2_048, 40, skewed=True),
+    "F2": Case(1, 1_000_000, 12, 2_048, 40),
+    "F3": Case(1, 100_000, 4, 8_192, 10, skewed=True, weighted=True),
+    "F4": Case(1, 2_000, 32, 4_096, 20),
 }
 STEPS = {
     "T1": _STEP,
@@ -55,15 +64,23 @@ STEPS = {
     "T3": Case(4, 300_000, 100, 1_024, 30, weighted=True),
     "T4": Case(26, 100_000, 32, 2_048, 1),
 }
+MODULES = {
+    "S1": _STEP,
+    "S2": Case(8, 100_000, 16, 512, 5, skewed=True),
+    "S3": Case(8, 100_000, 128, 1_024, 30, weighted=True),
+    "S4": Case(8, 100_000, 32, 2_048, 1),
+}
 
 
 def report(only: Sequence[str] | None, rounds: int) -> str:
-    if unknown := set(only or ()) - {*BAGS, *STEPS}:
-        raise SystemExit(f"unknown cases {sorted(unknown)}; there are {', '.join(BAGS | STEPS)}")
+    if unknown := set(only or ()) - {*(known := BAGS | FLOAT_BAGS | STEPS | MODULES)}:
+        raise SystemExit(f"unknown cases {sorted(unknown)}; there are {', '.join(known)}")
     sections = []
     for cases, contests, peers in (
         (BAGS, _bags, ["PyTorch"]),
+        (FLOAT_BAGS, _float_bags, ["PyTorch"]),
         (STEPS, _steps, ["PyTorch", "FBGEMM"]),
+        (MODULES, _modules, ["PyTorch"]),
     ):
         lines = []
         for name in (name for name in cases if not only or name in only):
@@ -104,6 +121,48 @@ def _bags(case: Case, batch: Batch) -> Iterator[tuple[str, dict[str, Callable[..
         # PyTorch rounds a 4-bit row's scale to float16, so a few of its codes differ by a step.
         assert (ours(*batch) - theirs(*batch)).abs().mean() < 0.02, "the results differ"
         yield f"{bits} bits", {"takeput": ours, "PyTorch": theirs}
+
+
+def _float_bags(case: Case, batch: Batch) -> Iterator[tuple[str, dict[str, Callable[..., Any]]]]:
+    table, last = torch.rand(case.rows, case.width), {"include_last_offset": True}
+    calls: dict[str, Callable[..., Any]] = {
+        "takeput": lambda ids, offsets, weights: takeput.embedding_bag(
+            table, ids, offsets, weights=weights, **last
+        ),
+        "PyTorch": lambda ids, offsets, weights: torch.nn.functional.embedding_bag(
+            ids, table, offsets, mode="sum", per_sample_weights=weights, **last
+        ),
+    }
+    torch.testing.assert_close(*(call(*batch) for call in calls.values()))
+    yield "float32", calls
+
+
+def _modules(case: Case, batch: Batch) -> Iterator[tuple[str, dict[str, Callable[..., Any]]]]:
+    """A training step of `EmbeddingBag(sparse=True)` for each table, under PyTorch's SGD."""
+    gradient = torch.randn(case.bags, case.tables * case.width)
+
+    def trainer(kind: Any, mode: str) -> Callable[..., torch.Tensor]:
+        torch.manual_seed(0)
+        bags = [kind(case.rows, case.width, mode=mode, sparse=True) for _ in range(case.tables)]
+        optimizer = torch.optim.SGD([bag.weight for bag in bags], _LR)
+
+        def step(ids: Any, offsets: Any, weights: Any) -> torch.Tensor:
+            shares = [None] * case.tables if weights is None else weights.chunk(case.tables)
+            each = zip(bags, ids.chunk(case.tables), shares, strict=True)
+            result = torch.cat([bag(own, offsets[: case.bags], x) for bag, own, x in each], 1)
+            optimizer.zero_grad()
+            result.backward(gradient)
+            optimizer.step()
+            return result
+
+        return step
+
+    for mode in ["sum"] if case.weighted else ["sum", "mean"]:
+        kinds = {"takeput": takeput.nn.EmbeddingBag, "PyTorch": torch.nn.EmbeddingBag}
+        calls = {who: trainer(kind, mode) for who, kind in kinds.items()}
+        for _ in range(2):  # what the second lookup sees is the first one's step
+            torch.testing.assert_close(*(x(*batch) for x in calls.values()), rtol=1e-3, atol=1e-3)
+        yield mode, calls
 
 
 def _steps(case: Case, batch: Batch) -> Iterator[tuple[str, dict[str, Callable[..., Any]]]]:
