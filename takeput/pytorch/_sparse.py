@@ -7,9 +7,10 @@ import torch
 
 from topi import spec
 
-from ..arrays import as_indices, as_operands, holder_of, run, take
+from ..arrays import as_indices, as_operands, embedding_bag, holder_of, run, take
+from ..runtime import use_openmp_threads
 
-Members = Callable[..., tuple[torch.Tensor, torch.Tensor]]  # rows, or -1, and their gradients
+Members = Callable[..., tuple[torch.Tensor, torch.Tensor]]  # rows, and their gradients
 
 
 def sparse_take(
@@ -30,7 +31,8 @@ def sparse_take(
         rows = run(spec.positions, (axis, indices), ("flat", mode)).reshape(-1)
         if padding_idx is not None:
             rows = rows.masked_fill(rows == padding_idx, -1)
-        return rows, incoming.reshape(len(rows), *table.shape[1:])
+        values = incoming.reshape(len(rows), *table.shape[1:])
+        return _those_read(rows, values) if _may_leave_out(mode, padding_idx) else (rows, values)
 
     result = run(spec.take, (table.detach(), indices, fill), (0, mode, 0))
     return _SparseGradient.apply(result, table, members, indices)
@@ -43,7 +45,8 @@ def sparse_bags(
     if reduce in ("max", "amax"):
         raise ValueError("embedding_bag: max does not support sparse gradients")
     frozen = table.detach()
-    _, *operands = as_operands(spec.embedding_bag, (frozen, *others), holder_of(table))
+    if not all(x is None or type(x) is torch.Tensor for x in others):
+        others = as_operands(spec.embedding_bag, (frozen, *others), holder_of(table))[1:]
 
     def members(
         incoming: torch.Tensor, indices: torch.Tensor, offsets: Any, weights: Any
@@ -52,12 +55,29 @@ def sparse_bags(
         if reduce == "mean":
             wide = getattr(torch, spec.accumulator(holder_of(table).dtype_name(table)))
             incoming = (incoming.to(wide) / sizes.clamp(min=1)[:, None]).to(table.dtype)
-        values = take(incoming, bags, 0, "skip")
-        values = values if weights is None else values * weights.reshape(-1, 1)
-        return rows.masked_fill(bags < 0, -1), values
+        if weights is None:
+            values = take(incoming, bags, 0, "skip")
+        else:  # a bag of one member scales its row on the way
+            scales = weights.reshape(-1, 1)
+            values = embedding_bag(incoming, bags[:, None], None, "sum", scales, "skip")
+        if _may_leave_out(*membership[:2]) or sizes.sum().item() < rows.shape[0]:
+            return _those_read(rows.masked_fill(bags < 0, -1), values)
+        return rows, values
 
-    result = run(spec.embedding_bag, (frozen, *operands), (*options, False), None, deterministic)
-    return _SparseGradient.apply(result, table, members, *operands)
+    result = run(spec.embedding_bag, (frozen, *others), (*options, False), None, deterministic)
+    return _SparseGradient.apply(result, table, members, *others)
+
+
+def _may_leave_out(mode: str, padding_idx: int | None) -> bool:
+    return mode in spec.DROPPING_MODES or padding_idx is not None
+
+
+def _those_read(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Both without the members that were not read, whose row is -1."""
+    if (is_read := rows >= 0).all():
+        return rows, values
+    kept = is_read.nonzero().view(-1)
+    return take(rows, kept), take(values, kept, 0)
 
 
 def sparse_rows(rows: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -79,11 +99,9 @@ class _SparseGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        use_openmp_threads()  # a derivative alternates with PyTorch's own operators
         saved = ctx.saved_tensors
         rows, values = ctx.members(incoming, *saved)
-        if not (is_read := rows >= 0).all():
-            kept = is_read.nonzero().view(-1)
-            rows, values = take(rows, kept), take(values, kept, 0)
         # Some sparse operators assume dense strides, and a gradient may be broadcast.
         gradient = sparse_rows(rows, values.contiguous(), ctx.shape)
         return incoming, gradient, None, *(None for _ in saved)
