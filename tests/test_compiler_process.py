@@ -1,12 +1,14 @@
 """Compiling a kernel leaves the caller's process as it was, whatever goes wrong."""
 
 import ctypes
+import io
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from takeput.runtime import native
+from takeput.runtime import _notice, native
 
 from .support.processes import ROOT, run_python
 
@@ -229,3 +231,20 @@ print(sorted(os.listdir()))
 @sample
 def test_a_new_model_where_memory_may_not_be_both_written_and_executed(cold):
     assert cold(MDWE + MODEL + "print(model(np.array([7, 0])))") == "[7. 0.]\n"
+
+
+def test_a_terminal_is_told_of_a_long_compilation_until_it_ends(monkeypatch):
+    class Stream(io.StringIO):
+        def write(self, text):
+            has_text.set()
+            return super().write(text)
+
+    monkeypatch.setattr(_notice, "_PATIENCE_SECONDS", 0)
+    line = "takeput: compiling a kernel for take..."
+    for is_terminal, expected in (False, ""), (True, line + "\b \b" * len(line)):
+        has_text, stream = threading.Event(), Stream()
+        stream.isatty = is_terminal.__bool__
+        monkeypatch.setattr("sys.stderr", stream)
+        with _notice.compiling("take"):
+            has_text.wait(20 if is_terminal else 0.1)
+        assert stream.getvalue() == expected

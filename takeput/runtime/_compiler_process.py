@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,18 @@ from ._linker import temporary_folder
 from .ffi import package_folder
 
 # It forks at once, so it is not among the children that the caller's `os.wait` waits for. It ends
-# when its socket is closed. None in `sys.modules` makes an import fail.
+# when its socket is closed. TVM would spend most of its start on modules that no kernel needs, so
+# None in `sys.modules` makes their imports fail, and an empty module stands in for Relax.
 _PROGRAM = """
-import os, sys
+import gc, os, sys
 if os.fork():
     os._exit(0)
 sys.path[:] = sys.argv[1:]
-sys.modules["torch"] = None
+sys.modules.update({"torch": None, "ml_dtypes": None, "tvm.relax": type(sys)("tvm.relax")})
+gc.disable()
 from takeput.compiler import serve
+gc.freeze()
+gc.enable()
 serve()
 """
 _LOST = EOFError, ConnectionError, pickle.UnpicklingError
@@ -43,21 +48,25 @@ class _Connection:
         self._printed = open(printed, "rb", buffering=0)  # noqa: SIM115
         self._its_ends = theirs, open(its_output, "wb", buffering=0)  # noqa: SIM115
 
-    def start(self) -> bool:
-        """Whether the process has started, and has our source, our TVM and our CPU."""
+    def start(self) -> None:
+        """Returns before the process has imported the compiler."""
         theirs, its_output = self._its_ends
         paths = map(str, [*sys.path, package_folder("takeput").parent])
         isolation = ["-E"] * sys.flags.ignore_environment + ["-s"] * sys.flags.no_user_site
+        with suppress(OSError), theirs, its_output:
+            subprocess.run(
+                [sys.executable, *isolation, "-c", _PROGRAM, *paths],
+                stdin=theirs.fileno(),
+                stdout=its_output,
+                stderr=its_output,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # a terminal's Ctrl-C is for us alone
+            )
+
+    @cached_property
+    def is_like_us(self) -> bool:
+        """Whether the process has started, and has our source, our TVM and our CPU."""
         try:
-            with theirs, its_output:
-                subprocess.run(
-                    [sys.executable, *isolation, "-c", _PROGRAM, *paths],
-                    stdin=theirs.fileno(),
-                    stdout=its_output,
-                    stderr=its_output,
-                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                    start_new_session=True,  # a terminal's Ctrl-C is for us alone
-                )
             return bool(pickle.load(self._replies) == cache.name_for("compiler", None))
         except (OSError, *_LOST):
             return False
@@ -102,15 +111,21 @@ class _Process:
         if connection:
             connection.close()
 
+    def start(self) -> _Connection | None:
+        """Starts the process unless it runs already, and does not wait for it."""
+        if self._can_start and not self._connection:
+            self._connection = _Connection()
+            self._connection.start()
+        return self._connection
+
     def _reply_to(self, request: object) -> Any:
-        if self._connection:
+        if self._connection and self._connection.is_like_us:
             with suppress(*_LOST):  # it ends when it has been idle for long
                 return self._ask(self._connection, request)
-            self.close()
-        if not self._can_start:
+        self.close()
+        if not (connection := self.start()):
             return None
-        self._connection = connection = _Connection()
-        if not connection.start():
+        if not connection.is_like_us:
             self._can_start = False
             self.close()
             return None

@@ -15,6 +15,7 @@ from ._interrupts import import_uninterrupted
 from ._keys import Key
 from ._libraries import load_from_memory, load_library, with_our_threads
 from ._linker import linked, temporary_folder
+from ._notice import compiling
 from .ffi import Object
 
 _compiling = threading.RLock()
@@ -82,7 +83,8 @@ class Kernels:
                 return load_library(path)
         if os.environ.get("TAKEPUT_FORBID_COMPILE"):
             raise RuntimeError(f"TAKEPUT_FORBID_COMPILE is set, and the cache has no {key}")
-        code = compile(key)
+        with compiling(label):
+            code = compile(key)
         if not isinstance(code, bytes | str):
             with temporary_folder() as folder:
                 code = linked(code, folder) or code

@@ -37,7 +37,7 @@ def native() -> ctypes.PyDLL | None:
     def write(path: Path) -> None:
         link(path, [source for source in _SOURCES if source.suffix == ".c"], _FLAGS)
 
-    name = cache.name_for("runtime", (_FLAGS, [source.read_text() for source in _SOURCES]))
+    name = _native_name()
     if path := cache.find(name) or cache.store(name, write):
         with suppress(OSError):
             return ctypes.PyDLL(str(path))
@@ -46,6 +46,21 @@ def native() -> ctypes.PyDLL | None:
             write(folder / name)
             return ctypes.PyDLL(str(folder / name))
     return None
+
+
+def prepare_for_misses() -> None:
+    """A cache without `native` has no kernels either, so their compiler can start beside it."""
+    is_forbidden = os.environ.get("TAKEPUT_FORBID_COMPILE")
+    if not (is_forbidden or native.cache_info().currsize or cache.find(_native_name())):
+        from ._compiler_process import process  # slow to import, and of no use with a warm cache
+
+        with suppress(OSError):  # the first miss tries again, and reports it
+            process.start()
+
+
+@once
+def _native_name() -> str:
+    return cache.name_for("runtime", (_FLAGS, [source.read_text() for source in _SOURCES]))
 
 
 @contextmanager
