@@ -38,6 +38,7 @@ from ._flatten import Memory, row_number, with_row
 from ._fuse import SameLength, fuse
 from ._host import host_helpers, with_locals_on_stack
 from ._merge import merge_axes
+from ._order import in_memory_order
 from ._parse import UnknownFormError, parse
 from ._sizes import size_checks
 from ._stages import Axes, Loops, Map, Scatter, Stage, loads, split_rows
@@ -129,6 +130,7 @@ def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[St
     for stage in stages:
         _refuse_unknown_uses(stage)
         stage = merge_axes(stage, same)
+        stage = in_memory_order(stage, _private_axes(stage) if isinstance(stage, Scatter) else ())
         flat = stage.map(memory.flatten)
         checks = requirement_checks(flat)
         if checks:

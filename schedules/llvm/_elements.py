@@ -3,6 +3,8 @@
 Blocks whose indices are all in range skip the mode's arithmetic, so every mode is fast.
 """
 
+from functools import partial
+
 from tvm import tirx
 
 from topi.tir import (
@@ -39,6 +41,7 @@ from ._machine import STREAM_UNIT_BYTES, Context
 from ._positions import INDEX_BLOCK, RangeTest, all_inside_along
 from ._prefetch import Upcoming, indexed_loads, prefetch_streams
 from ._rows import streams_to
+from ._short import SHORT_LINE, short_lines
 from ._threads import WHOLE, Share, share_out
 from ._work import access_work, element_work
 
@@ -57,7 +60,13 @@ def gather_elements(context: Context, step: Step) -> str | None:
     )
     shared = lead and not any(uses(raws, axis.var) for axis in lead)
     write = _singly if len(raws) > _MOST_INDICES else _in_groups if shared else _in_blocks
-    write(context, stage, size(stage.axes) * each)
+    work, parts = size(stage.axes) * each, (stage.target, stage.value)
+    store = partial(store_at, context.code, at={})
+    context.code.branch(
+        bool(lead) and write is not _singly and stage.axes[-1].extent < SHORT_LINE,
+        lambda: share_out(context, work, partial(short_lines, context, stage.axes, parts, store)),
+        lambda: write(context, stage, work),
+    )
     return "gather elements"
 
 

@@ -4,11 +4,38 @@ An assertion inside a parallel loop can be lost, so threads only set a flag. The
 then finds the first offender, which is the same one at any thread count.
 """
 
+from dataclasses import replace
+
+import tvm
 from tvm import tirx
 
-from topi.tir import FALSE, Buffer, Code, Expr, i64, positions, substitute
+from topi.tir import (
+    FALSE,
+    Buffer,
+    Code,
+    Expr,
+    all_of,
+    i64,
+    is_constant,
+    positions,
+    rewrite,
+    simplify,
+    substitute,
+    uses,
+)
 
-from ..analysis import Check, Scatter, Stage, count, loads, size, total_bytes
+from ..analysis import (
+    Axes,
+    Axis,
+    Check,
+    Scatter,
+    Stage,
+    count,
+    loads,
+    size,
+    stride,
+    total_bytes,
+)
 from ._loops import runs
 from ._machine import Context
 from ._positions import holds_along
@@ -17,21 +44,58 @@ from ._threads import Share, share_out
 _INDEX_WORK = 8
 
 
+def scan_ahead(context: Context, checks: list[Check]) -> list[Check]:
+    """Scans together the checks that always precede their stage, such as those on offsets.
+
+    Returns those that it scanned. Unless the flag is set, they hold.
+    """
+    ready = [x for x in checks if is_constant(x.make_first, 1) and _can_scan(x)]
+    # A load whose place is itself loaded may rely on an earlier check.
+    ready = [x for x in ready if not any(loads(list(y.indices)) for y in loads(x.valid))]
+    together = [x for x in ready if x.axes == ready[0].axes]
+    if together:
+        scan(context, replace(together[0], valid=all_of(x.valid for x in together)))
+    return together
+
+
+def _can_scan(check: Check) -> bool:
+    return bool(check.axes) and not any(loads(axis.extent) for axis in check.axes)
+
+
 def scan(context: Context, check: Check) -> None:
     """Set the flag if `check` fails anywhere: all threads, and no branch per index."""
     code = context.code
-    if not check.axes or any(loads(axis.extent) for axis in check.axes):
+    if not _can_scan(check):
         code.store(context.flag, 0, i64(1))  # leaves it to `report`
         return
 
+    axes, valid = _as_one_run(check.axes, check.valid)
+
     def body(share: Share) -> None:
-        with runs(code, check.axes, share) as (at, first, last):
-            holds = holds_along(code, substitute(check.valid, at), check.axes[-1], first, last)
+        with runs(code, axes, share) as (at, first, last):
+            holds = holds_along(code, substitute(valid, at), axes[-1], first, last)
             with code.when(tirx.Not(holds)):
                 code.store(context.flag, 0, i64(1))
 
     with code.when(size(check.axes) > 0):
         share_out(context, size(check.axes) * _INDEX_WORK, body)
+
+
+def _as_one_run(axes: Axes, valid: Expr) -> tuple[Axes, Expr]:
+    """Joins the last axes while their points lie end to end, as a short run is slow to test."""
+    if len(axes) < 2:
+        return axes, valid
+    *lead, outer, inner = axes
+    apart = rewrite(valid, tvm.ir.TensorLoad, lambda load: tirx.Var("loaded", load.ty))
+    if uses(apart, outer.var) or uses(apart, inner.var) or uses(inner.extent, outer.var):
+        return axes, valid
+    for load in loads(valid):
+        step = stride(load, inner.var)
+        gap = simplify(stride(load, outer.var) - step * inner.extent)
+        if not isinstance(step, tirx.IntImm) or not is_constant(gap, 0):
+            return axes, valid
+    joined = Axis(inner.var, outer.extent * inner.extent)
+    return _as_one_run((*lead, joined), substitute(valid, {outer.var: i64(0)}))
 
 
 def cheaper_to_undo(context: Context, stage: Stage) -> Expr:

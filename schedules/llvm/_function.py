@@ -92,9 +92,12 @@ def _run_keeping_output(context: Context, failed: Buffer, steps: list[Step]) -> 
 
 
 def _check_first(context: Context, failed: Buffer, checks: list[Check]) -> None:
+    code = context.code
+    with code.when(failed[0].equal(0)):
+        scanned = _errors.scan_ahead(context, checks)
     for check in checks:
-        with context.code.when(check.make_first):
-            report(context.code, failed, check)
+        with code.when(context.flag[0] != 0 if check in scanned else check.make_first):
+            report(code, failed, check)
 
 
 def _run(context: Context, failed: Buffer, step: Step) -> str:

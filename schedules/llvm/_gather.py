@@ -20,11 +20,12 @@ from ..analysis import (
     stride,
 )
 from ._intrinsics import finish_streaming
-from ._loops import lane_count, runs, store_at, vectors
+from ._loops import elements_per_line, lane_count, runs, store_at, vectors
 from ._machine import LINE_BYTES, STREAM_UNIT_BYTES, Context
 from ._positions import bind_likely_positions
 from ._prefetch import Upcoming, indexed_loads, rows_ahead
 from ._rows import Row, has_rows_of, streams_to
+from ._short import short_rows
 from ._threads import WHOLE, Share, share_out
 from ._work import access_work, element_work
 
@@ -100,7 +101,12 @@ def _rows(context: Context, stage: Map, outer: Axes, tail: Axes) -> None:
     def cached(share: Share) -> None:
         # A large output is seldom still in cache, and a store waits for its line like a load.
         output = [] if many_misses else [stage.target]
-        sweep(share, Row.write, [] if share is WHOLE else [*output, *in_order])
+        per_line = elements_per_line(context.machine, [stage.target, stage.value], column.var)
+        code.branch(
+            column.extent >= per_line,
+            lambda: sweep(share, Row.write_long, [] if share is WHOLE else [*output, *in_order]),
+            lambda: short_rows(context, stage, outer, tail, share, per_line),
+        )
 
     def body(share: Share) -> None:
         code.branch(share is not WHOLE and streams, lambda: streamed(share), lambda: cached(share))

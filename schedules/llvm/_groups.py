@@ -1,9 +1,11 @@
 """The groups of a reduction, and how threads divide them: by their members, not by their number."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import tvm
 from tvm import tirx
 
 from topi.tir import (
@@ -13,12 +15,13 @@ from topi.tir import (
     i64,
     is_call,
     is_constant,
+    rewrite,
     substitute,
     unsigned,
     uses,
 )
 
-from ..analysis import Axes, Fold, Reduce, loads, size, values_at
+from ..analysis import Axes, Fold, Reduce, Values, loads, size, values_at
 from ._intrinsics import shift_down
 from ._machine import Context
 from ._threads import SHARES
@@ -63,6 +66,15 @@ class Groups:
         origin = self._start_of(i64(0))
         members = self._members_before(self.count) if self.start is None else self.end - origin
         return members + self.count * _GROUP_MEMBERS
+
+    def start_read_once(self, at: Values) -> AbstractContextManager[None]:
+        """A scope for a group's members. LLVM would read its offset again for each of them."""
+        code = self.context.code
+        if self.start is None or len(found := loads(substitute(self.start, at))) != 1:
+            return nullcontext()
+        offset = code.let("offset", found[0])
+        known = lambda load: offset if equal(load, found[0]) else load  # noqa: E731
+        return code.scope(lambda body: rewrite(body, tvm.ir.TensorLoad, known))
 
     def slots(self, row: Axes) -> Expr:
         """One for each part's worth of members, as no part has fewer.

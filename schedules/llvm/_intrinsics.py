@@ -30,7 +30,7 @@ def prefetch(code: Code, load: Load, far: bool = False) -> None:
 
 def with_prefetches_for(machine: Machine, func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Where stopping at the second-level cache gains nothing, every prefetch goes all the way."""
-    if not (machine.tracks_many_misses or machine.tracks_few_misses):
+    if machine.has_two_prefetch_levels:
         return func
     wanted = codegen.llvm_lookup_intrinsic_id(_PREFETCH)
 

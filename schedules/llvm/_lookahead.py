@@ -14,7 +14,6 @@ from topi.tir import (
     Load,
     Position,
     guarded,
-    i64,
     is_constant,
     positions,
     rewrite,
@@ -48,28 +47,30 @@ def later_members(context: Context, stage: Reduce, at: Values, ahead: Expr) -> U
 
 
 def unclamped_members(
-    context: Context, stage: Reduce, ahead: Expr
-) -> tuple[Expr, Callable[[Values], Upcoming]] | None:
-    """A cheaper `later_members`, and whether a bag may use it. None if its form allows none.
+    context: Context, stage: Reduce, last: Expr, furthest: Expr
+) -> tuple[Expr, Callable[[Values, Expr], Upcoming]] | None:
+    """A cheaper `later_members`, and whether the members before `last` may look `furthest` ahead.
+
+    Returns None if the stage's form allows no such look.
 
     Clamping each later index and its place would take a tenth of a cached row's time. Here the
     place is tested once for the bag, and an index out of range only skips its prefetch.
     """
     tables, indices = indexed_loads([stage.value]), positions(stage.value)
-    if not len(tables) == len(indices) == len(stage.over) == 1:
+    if not len(indices) == len(stage.over) == 1:
         return None
     (index,), (member,) = indices, stage.over
     found = loads(index.raw)
     if len(found) != 1 or not _runs_on(context, load := found[0], member.var):
         return None
-    end = substitute(offset_of(load), {member.var: i64(0)}) + member.extent
-    has_room = guarded(member.extent > 0, end + ahead <= count(load.source), FALSE)
+    end = substitute(offset_of(load), {member.var: last})
+    has_room = guarded(last > 0, end + furthest <= count(load.source), FALSE)
 
-    def upcoming(at: Values) -> Upcoming:
+    def upcoming(at: Values, ahead: Expr) -> Upcoming:
         later = Position.of(substitute(index.marker(), at | {member.var: at[member.var] + ahead}))
         later = replace(later, raw=context.code.let("later", later.raw))
-        table = rewrite_calls(substitute(tables[0], at), POSITION, lambda _: later.unchecked())
-        return Upcoming(context.code, [table], likely(later.inside()))
+        rows = rewrite_calls(substitute(tables, at), POSITION, lambda _: later.unchecked())
+        return Upcoming(context.code, list(rows), likely(later.inside()))
 
     return has_room, upcoming
 

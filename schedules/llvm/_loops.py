@@ -10,7 +10,7 @@ from topi.tir import Code, Expr, Load, i64, substitute, uses
 
 from ..analysis import Axes, Values, bind_values, item_bytes, loads, offset_of, size
 from ._intrinsics import shift_down
-from ._machine import Machine
+from ._machine import LINE_BYTES, Machine
 from ._threads import WHOLE, Share
 
 
@@ -52,6 +52,11 @@ def lane_count(machine: Machine, root: list[Expr], var: Expr) -> int:
     """How many of the widest elements that move with `var` fit a vector."""
     sizes = [item_bytes(load) for load in loads(root) if uses(load, var)]
     return machine.vector_bytes // max(sizes, default=4)
+
+
+def elements_per_line(machine: Machine, root: list[Expr], var: Expr) -> int:
+    """How many of those elements fit a cache line."""
+    return lane_count(machine, root, var) * LINE_BYTES // machine.vector_bytes
 
 
 def vectors(

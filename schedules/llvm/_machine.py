@@ -27,6 +27,16 @@ class Machine:
     # Whether a few 512-bit instructions slow down the scalar ones around them.
     slows_at_full_width: bool = False
 
+    @property
+    def has_two_prefetch_levels(self) -> bool:
+        """Whether stopping a prefetch at the second-level cache gains anything."""
+        return not (self.tracks_many_misses or self.tracks_few_misses)
+
+    @property
+    def narrowest_masked_store(self) -> int:
+        """The bytes of the narrowest element that a vector store can leave out."""
+        return {64: 1, 32: 4}.get(self.vector_bytes, LINE_BYTES)
+
     @staticmethod
     def of(target: Target) -> "Machine":
         x86 = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple())).startswith("x86")

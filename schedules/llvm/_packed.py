@@ -14,6 +14,7 @@ from tvm import tirx
 
 from topi.spec import is_float
 from topi.tir import (
+    TRUE,
     Binary,
     Expr,
     Load,
@@ -43,11 +44,11 @@ from ..analysis import (
     stride,
     values_at,
 )
-from ._lookahead import later_members
+from ._lookahead import later_members, unclamped_members
 from ._loops import store_at
 from ._machine import LINE_BYTES, Context
 from ._positions import bind_likely_positions
-from ._prefetch import Upcoming, indexed_loads
+from ._prefetch import Upcoming, from_memory, indexed_loads
 from ._threads import Share, share_out
 from ._tiles import Tile
 from ._totals import Totals
@@ -115,10 +116,22 @@ class _PackedTotals(Totals):
     def add_members(self, tile: Tile, at: Values, first: Expr, last: Expr, share: Share) -> None:
         context, code, stage = self.context, self.context.code, self.stage
         assert isinstance(tile, _PackedTile)
-        with self.each_member(at, first, last) as here:
-            with code.when(beyond_cache(context, indexed_loads([stage.value]))):
-                tile.span.prefetch(partial(later_members, context, stage, here))
-            tile.store(bind_likely_positions(code, substitute(stage.value, here), context.flag))
+        tables, span = indexed_loads([stage.value]), tile.span
+
+        def loop(later: Callable[[Values, Expr], Upcoming] | None, is_far: bool = True) -> None:
+            with self.each_member(at, first, last) as here:
+                if later:
+                    span.prefetch(partial(later, here), is_far)
+                tile.store(bind_likely_positions(code, substitute(stage.value, here), context.flag))
+
+        clamped = TRUE, partial(later_members, context, stage)
+        has_room, later = unclamped_members(context, stage, last, i64(_ROWS_AHEAD)) or clamped
+        prefetches = tirx.all(beyond_cache(context, tables), substitute(has_room, at))
+        code.first_of(
+            (tirx.Not(prefetches), partial(loop, None)),
+            (from_memory(context, tables), partial(loop, later)),
+            (TRUE, partial(loop, later, is_far=False)),
+        )
 
 
 class _PackedTile(Tile):
@@ -202,20 +215,23 @@ class _Span:
             done += length
         return found
 
-    def prefetch(self, later: Callable[[Expr], Upcoming]) -> None:
-        """Bring a distant row's lines from memory, and a near row's codes into the first cache."""
+    def prefetch(self, later: Callable[[Expr], Upcoming], is_far: bool = True) -> None:
+        """Bring a distant row's lines from memory, and a near row's codes into the first cache.
+
+        A table that is not far lies in the shared cache, from where one step will do.
+        """
         column, machine = self.row.column, self.row.context.machine
-        turns = [(_ROWS_AHEAD, True), (_NEAR_ROWS, False)]
-        if machine.tracks_few_misses:
-            turns = [(_FEW_ROWS_AHEAD, True)]  # a second prefetch would hold up the first
-        for rows, far in turns:
+        turns = [(_ROWS_AHEAD, True), (_NEAR_ROWS, False)][: 1 + machine.has_two_prefetch_levels]
+        if machine.tracks_few_misses or not is_far:
+            turns = [(_FEW_ROWS_AHEAD, False)]
+        for turn, (rows, far) in enumerate(turns):
             upcoming = later(i64(rows))
-            for load in upcoming.accesses:
-                places = self._lines(load) if uses(load, column) else [0] * far
-                for place in places:
-                    replace(upcoming, accesses=[load], far=far).prefetch(
-                        {column: self.begin + place}
-                    )
+            lines = [
+                substitute(load, {column: self.begin + place})
+                for load in upcoming.accesses
+                for place in (self._lines(load) if uses(load, column) else [0] * (turn == 0))
+            ]
+            replace(upcoming, accesses=lines, far=far).prefetch({})
 
     def _lines(self, load: Load) -> list[int]:
         """A column in each cache line that `load` reaches."""

@@ -23,7 +23,7 @@ from ..analysis import (
     total_bytes,
 )
 from ._intrinsics import keep_rolled, prefetch, shift_down, stream
-from ._loops import lane_count, vectors
+from ._loops import elements_per_line, lane_count, store_at, vectors
 from ._machine import LINE_BYTES, STREAM_UNIT_BYTES, Context
 from ._prefetch import Upcoming
 
@@ -90,6 +90,16 @@ class Row:
 
         self._by_lines(per_line, line, overlapping_rest if overlap else rest)
 
+    def write_long(self) -> None:
+        """Store `value` in a row that fills at least one cache line."""
+        code, per_line = self.context.code, self._per_line
+
+        def line(start: Expr) -> None:
+            with code.lanes(per_line) as lane:
+                store_at(code, self.target, self.value, {self.column.var: start + lane})
+
+        self._by_lines(per_line, line, lambda _: line(self.column.extent - per_line))
+
     def stream(self, whole_lines: Expr = FALSE) -> None:
         """Store `value` non-temporally. The row's address and length are whole units, or lines."""
         code, var = self.context.code, self.column.var
@@ -117,7 +127,7 @@ class Row:
 
     @property
     def _per_line(self) -> int:
-        return self._lanes * LINE_BYTES // self.context.machine.vector_bytes
+        return elements_per_line(self.context.machine, [self.target, self.value], self.column.var)
 
     def _by_lines(
         self, per_line: int, line: Callable[[Expr], None], rest: Callable[[Expr], None]

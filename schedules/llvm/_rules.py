@@ -22,6 +22,7 @@ from . import (
 )
 from ._loops import points
 from ._machine import Context
+from ._masks import skipping_false
 from ._threads import Share, share_out
 
 # A rule writes the loops of a stage and returns its name, or declines and returns None.
@@ -35,7 +36,7 @@ def _parallel_loops(context: Context, step: Step) -> str | None:
 
     def body(share: Share) -> None:
         with points(context.code, stage.axes, share) as at:
-            context.code.emit(fresh_copy(substitute(stage.body, at)))
+            context.code.emit(skipping_false(fresh_copy(substitute(stage.body, at))))
 
     # A few points may each have much to do, which shows in the size of what they read.
     own = [x.buffer for x in collect(stage.body, tirx.AllocBuffer)]

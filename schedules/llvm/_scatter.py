@@ -26,12 +26,13 @@ from ..analysis import (
     size,
     total_bytes,
 )
-from . import _grouped, _ordered, _owners, _private, _spill, _winners
+from . import _grouped, _masks, _ordered, _owners, _private, _spill, _winners
 from ._intrinsics import keep_rolled
 from ._loops import runs
 from ._machine import Context
 from ._prefetch import indexed_loads
 from ._serial import every_in_order
+from ._short import SHORT_LINE, short_lines
 from ._threads import Share, share_out, threads, threads_if
 from ._updates import Updates
 from ._work import ELEMENT_WORK, beyond_cache
@@ -60,20 +61,38 @@ def scatter(context: Context, step: Step) -> str | None:
 
 
 def apply_all(updates: Updates) -> None:
-    context, stage = updates.context, updates.stage
+    stage = updates.stage
     if not updates.outer:
         every_in_order(updates, (), {})
+    elif _masks.is_masked(updates):
+        _masks.write_masked(updates)
     elif len(updates.private) == len(stage.axes) and not positions(stage.parts()):
         _conflict_free(updates)
     elif _spill.is_needed(updates) and not updates.after:
         _accurately(updates)
     else:
-        threads_if(
-            context.code,
-            _is_worth_dividing(updates),
-            lambda: run_first(updates, _STRATEGIES),
-            lambda: every_in_order(updates, updates.outer, {}),
-        )
+        run_first(updates, [Strategy("short lines", _has_short_lines, _by_short_lines)], _divided)
+
+
+def _divided(updates: Updates) -> None:
+    threads_if(
+        updates.context.code,
+        _is_worth_dividing(updates),
+        lambda: run_first(updates, _STRATEGIES),
+        lambda: every_in_order(updates, updates.outer, {}),
+    )
+
+
+def _has_short_lines(updates: Updates) -> Expr:
+    *lead, last = updates.outer
+    if updates.tail or not lead or any(axis not in updates.private for axis in lead):
+        return FALSE
+    return last.extent < SHORT_LINE
+
+
+def _by_short_lines(updates: Updates) -> None:
+    body = partial(short_lines, updates.context, updates.outer, updates.parts, updates.apply)
+    share_out(updates.context, updates.work, body)
 
 
 def _accurately(updates: Updates) -> None:

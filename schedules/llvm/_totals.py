@@ -138,7 +138,7 @@ class Totals:
     @contextmanager
     def each_member(self, at: Values, first: Expr, last: Expr) -> Iterator[Values]:
         code, over = self.context.code, self.stage.map(lambda x: substitute(x, at)).over
-        with code.between("member", first, last) as member:
+        with self.groups.start_read_once(at), code.between("member", first, last) as member:
             keep_rolled(code)
             yield at | bind_values(code, over, member)
 
@@ -167,17 +167,20 @@ class Totals:
             with code.when(beyond_cache(context, tables)):
                 prefetch(later_members(context, stage, here, ahead), far)
 
-        unclamped = unclamped_members(context, stage, far_by)
+        unclamped = unclamped_members(context, stage, last, far_by)
         if share is WHOLE:
             loop(partial(clamped, near_by, FALSE))
         elif unclamped is None:
             loop(partial(clamped, far_by, TRUE))
         else:  # two loops: a branch for each member would cost cached rows 7%
             has_room, upcoming = unclamped
+            is_far = from_memory(context, tables)
+            ahead = code.let("ahead", tirx.Select(is_far, far_by, near_by))
+            level = is_far if context.machine.has_two_prefetch_levels else FALSE
             code.branch(
-                tirx.all(from_memory(context, tables), substitute(has_room, at)),
-                partial(loop, lambda here: prefetch(upcoming(here), TRUE)),
-                partial(loop, partial(clamped, near_by, FALSE)),
+                tirx.all(beyond_cache(context, tables), substitute(has_room, at)),
+                partial(loop, lambda here: prefetch(upcoming(here, ahead), level)),
+                partial(loop, lambda here: None),
             )
 
     def _short_groups(self, has_long: Buffer, share: Share) -> None:
@@ -313,7 +316,8 @@ class Totals:
         total = code.cell("total", initial.astype(wide_type(fold)))
         term = substitute(fold.term, at | {self.column.var: i64(0)})
         term = unfused(term) if fold.in_order and fold.combiner == "add" else term
-        add_along(self.context, fold, total, term, member.var, first, last)
+        with self.groups.start_read_once(at):
+            add_along(self.context, fold, total, term, member.var, first, last)
         return total[0].astype(dtype_of(self.stage.total))
 
     def _join(self, group: Expr, slot: Expr, parts: Buffer) -> None:

@@ -1,16 +1,22 @@
 """`a[key]` and `a[key] = values` on arrays."""
 
+from math import prod
 from typing import Any
+
+from numpy import dtype, ndarray
 
 from topi import spec
 
 from .. import runtime
 from ..runtime import short_path
-from ._dispatch import checked, run
+from ._dispatch import checked, run, run_unrecorded
 from ._holders import A, Holder, dynamo_is_tracing, holder_of, torch_holder
 from ._keys import ALL, Key, parse, placed_parts, split_unchecked, view_of
 from ._operands import as_data, as_out, as_values
 from ._overlap import check_out, is_same_view, refuse_overlap
+
+_BOOL = dtype(bool)
+_NARROW_ROW_BYTES = 16  # beside a wider row, its position is little to write and read
 
 
 def index(a: A, key: Any, *, out: A | None = None) -> A:
@@ -20,9 +26,15 @@ def index(a: A, key: Any, *, out: A | None = None) -> A:
 
         return traced_index(a, key, out)
     result: A
-    if (result := _read_again(a, key, out)) is not None:
+    if type(key) is ndarray and key.dtype is _BOOL and out is None:
+        if (result := _read_masked_again(a, key)) is not None:
+            return result
+    elif (result := _read_again(a, key, out)) is not None:
         return result
     data, holder = as_data("index", a), holder_of(a)
+    if out is None and _reads_through(holder, data, key):
+        starts = run_unrecorded(spec.mask_starts, (key,), ())
+        return run_unrecorded(spec.mask_read, (data, key, starts, starts[-1].item()), ())
     parsed = parse("index", holder, data, key)
     if out is None and parsed.is_basic:
         result = view_of("index", holder, data, parsed, parsed.as_view)
@@ -76,6 +88,28 @@ def index_put(
         view, rest, attributes = _in_memory_order(holder, result, parsed, values, accumulate)
     run(spec.index_put, (view, *rest), attributes, view, deterministic)
     return result
+
+
+def _reads_through(holder: Holder[Any], data: Any, key: Any) -> bool:
+    """Whether `key` is a mask that is better applied directly than by a list of its positions."""
+    if type(key) is not holder.type or holder.dtype_name(key) != "bool" or not key.ndim:
+        return False
+    if holder.must_record((data, key)) or {holder.device(x) for x in (data, key)} != {"cpu"}:
+        return False
+    row = data.shape[key.ndim :]
+    is_narrow = holder.is_contiguous(data) and prod(row) * data.itemsize < _NARROW_ROW_BYTES
+    return key.shape == data.shape[: key.ndim] and (not row or is_narrow)
+
+
+def _read_masked_again(a: Any, mask: ndarray) -> Any:
+    """The short path's result, if it has met such a mask. Rows are left to `_reads_through`."""
+    recipes = runtime.kernels.recipes
+    if type(a) is not ndarray or a.shape != mask.shape:
+        return None
+    if (starts := short_path.run(spec.mask_starts, (mask,), (), None, False, recipes)) is None:
+        return None
+    operands = a, mask, starts, starts.item(-1)
+    return short_path.run(spec.mask_read, operands, (), None, False, recipes)
 
 
 def _read_again(a: Any, key: Any, out: Any) -> Any:

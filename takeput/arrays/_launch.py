@@ -6,9 +6,11 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
-from topi.spec import Call, Role, Tensor, warn_unchecked
+from topi.spec import Call, Read, Role, Tensor, Write, warn_unchecked
 
 from .. import runtime
 from ..runtime import Kernel, Key, Layout, Scalar, ffi, gpu, short_path
@@ -46,6 +48,7 @@ class Launch:
         self.result_dtype = call.plan.results[0].dtype
         has_own_type = self.result_dtype != self.dtype  # then it has 64 bits
         self.kernel_result_dtype = self.result_dtype if has_own_type else self.kernel_dtype
+        self.in_fortran_order = self._wants_fortran_order()
 
     def takes(self, value: Any) -> bool:
         """Whether an operand of the data's type is stored as the kernel expects."""
@@ -57,6 +60,7 @@ class Launch:
         holder, plan, out = self.holder, self.call.plan, self.out
         result_dtype, result_type = self.result_dtype, self.kernel_result_dtype
         new_small, new_any = holder.allocators(result_dtype, self.data)
+        new_any = partial(_transposed, new_any) if self.in_fortran_order else new_any
         itemsize = self.data.itemsize if result_dtype == self.dtype else _WIDEST_WORD
         new = partial(_new_result, self.call.operator.name, self.device, itemsize, new_any)
         results = [new(x.shape) for x in plan.results] if out is None else [out]
@@ -71,7 +75,9 @@ class Launch:
             for x, kind, role in zip(self.operands, key.operands, self.roles, strict=True)
             if kind is not None
         ]
-        arguments += [self._lend(x, result_type, self.words) for x in results if not self.in_place]
+        lent = [self._lend(x, result_type, self.words) for x in results if not self.in_place]
+        if self.in_fortran_order:  # its kernel takes strides even where the lengths need none
+            lent[0].strides = _fortran_steps(results[0].shape, self.words)
         is_unchecked = self.call.attributes.get("mode") == "fast"
         warn = partial(warn_unchecked, self.call.operator.name) if is_unchecked else None
         on_gpu = partial(_entered, self.device) if self.device != "cpu" else None
@@ -84,7 +90,7 @@ class Launch:
         if warn:
             warn(5)
         with on_gpu() if on_gpu else ExitStack():
-            kernel.run(*arguments)
+            kernel.run(*arguments, *lent)
         if out is not None:
             holder.mark_written(out)
         return results[0] if len(results) == 1 else tuple(results)
@@ -92,12 +98,17 @@ class Launch:
     def _key(self) -> Key:
         call, kernels = self.call, runtime.kernels
         target = kernels.target(self.device)
-        apart = self.out is not None and not self.in_place
+        out = None
+        if self.in_fortran_order:
+            free = (None,) * len(call.plan.results[0].shape)
+            out = Layout(self.kernel_result_dtype, free, (self.words, *free[1:]))
+        elif self.out is not None and not self.in_place:
+            out = self._layout(self.out, self.kernel_result_dtype, Role.DATA)
         return Key(
             call.operator.name,
             tuple(call.attributes.values()),
             tuple(map(self._kind, call.operands, self.roles)),
-            self._layout(self.out, self.kernel_result_dtype, Role.DATA) if apart else None,
+            out,
             self.in_place,
             self.words,
             target,
@@ -125,13 +136,30 @@ class Launch:
         steps = self._steps(array, array.itemsize // (self.words if role.has_data_type else 1))
         if steps is None:
             return Layout(dtype, tuple(shape))
-        # A broadcast axis and a dense last axis change the loops, so each has its own kernel.
+        # A broadcast axis and a dense first or last one change the loops, so each has its kernel.
         dense = self.words if role.has_data_type else 1
+        ends = (0, array.ndim - 1)
         strides = tuple(
-            step if length > 1 and (not step or (step, axis + 1) == (dense, array.ndim)) else None
+            step if length > 1 and (not step or (step == dense and axis in ends)) else None
             for axis, (length, step) in enumerate(zip(array.shape, steps, strict=True))
         )
         return Layout(dtype, tuple(shape), strides)
+
+    def _wants_fortran_order(self) -> bool:
+        """As in NumPy's arithmetic, a new result follows operands that are all in Fortran order.
+
+        A tensor's result is always contiguous, as PyTorch's tracers have been told.
+        """
+        plan = self.call.plan
+        if self.holder is not NUMPY or self.out is not None or not isinstance(plan, Read | Write):
+            return False
+        arrays = [x for x in self.operands if self._is_array(x) and x.ndim > 1]
+        if not 1 < self.data.ndim == len(plan.results[0].shape):
+            return False
+        return all(
+            not self.holder.is_contiguous(x) and x.size and self._offsets(x)[1] == x.itemsize
+            for x in arrays
+        )
 
     def _steps(self, array: Any, unit: int) -> list[int] | None:
         """Strides, in units of so many bytes. None for an array that has no use for them."""
@@ -173,9 +201,8 @@ class Launch:
             for kind, role in zip(key.operands, self.roles, strict=True)
         ]
         ranks = [len(result.shape) for result in self.call.plan.results]
-        return short_path.numbers(
-            kernel, itemsize, result_type, ranks, self.in_place, self.words, types, has_words
-        )
+        form = self.in_place, self.in_fortran_order, self.words
+        return short_path.numbers(kernel, itemsize, result_type, ranks, *form, types, has_words)
 
     def _is_array(self, operand: object) -> bool:
         return isinstance(operand, self.holder.type)
@@ -184,6 +211,14 @@ class Launch:
 def _entered(device: str) -> ExitStack:
     (stack := ExitStack()).enter_context(gpu.on_gpu(device))
     return stack
+
+
+def _transposed(new: Callable[[Sequence[int]], Any], shape: Sequence[int]) -> Any:
+    return new(shape[::-1]).T
+
+
+def _fortran_steps(shape: Sequence[int], words: int) -> Any:
+    return (ctypes.c_int64 * (len(shape) + 1))(*accumulate(shape[:-1], mul, initial=words), 1)
 
 
 def _new_result(

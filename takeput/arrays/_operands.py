@@ -1,5 +1,6 @@
 """Turns what users pass (lists, scalars, Series, the other kind of array) into operands."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from topi.spec import Operator, Role, is_integer
 
+from ..runtime import short_path
 from ._holders import NUMPY, Array, Holder, is_tensor
 from ._numbers import ARITHMETIC_TYPES, packer
 
@@ -166,6 +168,8 @@ def _is_safe(array: Any, given: str, data: Any, wanted: str) -> bool:
 def _as_numpy(name: str, value: Any) -> np.ndarray:
     if type(value) is not np.ndarray and hasattr(value, "_mask") and isinstance(value, np.ndarray):
         raise TypeError(f"{name}: masked arrays are not supported; pass .filled() or .data")
+    if type(value) is getattr(sys.modules.get("pandas"), "Series", None):
+        short_path.accept_series(type(value))
     only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
     return np.from_dlpack(value) if only_dlpack else np.asarray(value)
 

@@ -105,9 +105,13 @@ def segment_reduce(
     count less `ddof`. The result has NumPy's type for the reduction. With `keep_dtype`, a sum,
     product or mean has the type of `values`.
     """
-    end = _segments("segment_reduce", values, segments, num_segments, mode, axis)
-    end = end.for_gradient(reduce, mode, values).to_reduce(values)
     attributes = reduce, axis, mode, ddof, keep_dtype
+    end: tuple[Any, ...]
+    if type(segments) is type(values) is np.ndarray and segments.size < _MANY_IDS:
+        end = segments, _count(segments, None) if num_segments is None else num_segments, None, None
+    else:
+        end = _segments("segment_reduce", values, segments, num_segments, mode, axis)
+        end = end.for_gradient(reduce, mode, values).to_reduce(values)
     return run(spec.segment_reduce, (values, *end, fill_value), attributes, out, deterministic)
 
 
@@ -233,6 +237,8 @@ def _rows(name: str, table: Any, indices: Any, mode: str) -> _End:
 def _count(ids: Any, num_segments: Any) -> Any:
     if num_segments is not None:
         return num_segments
+    if type(ids) is np.ndarray and 0 < ids.size < _MANY_IDS and ids.dtype.kind in "iu":
+        return max(ids.item(ids.argmax()) + 1, 0)  # `max` takes five times as long to start
     # The operator refuses other types, with its own message.
     has_largest = all(ids.shape) and spec.is_integer(holder_of(ids).dtype_name(ids))
     return max(int(ids.max()) + 1, 0) if has_largest else 0

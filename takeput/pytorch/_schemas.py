@@ -124,6 +124,6 @@ class Schema:
         return f"{kind}{'?' * is_optional} {parameter.name}"
 
 
-# These two trust each other's results, so PyTorch sees them as one: `true_positions`.
-_UNCHECKED = spec.mask_starts, spec.mask_positions
+# These trust each other's results, so PyTorch sees only `true_positions`.
+_UNCHECKED = spec.mask_starts, spec.mask_positions, spec.mask_read
 SCHEMAS = {name: Schema(x) for name, x in OPERATORS.items() if x not in _UNCHECKED}

@@ -14,10 +14,18 @@ from topi.spec import OPERATORS, Role
 
 from . import ffi
 from ._kernels import Kernel
-from ._libraries import native
+from ._libraries import native, prepare_for_misses
 from ._results import RECYCLED_BYTES
 
-__all__ = ["Recipe", "accept_tensors", "numbers", "remember", "remember_autograd", "run"]
+__all__ = [
+    "Recipe",
+    "accept_series",
+    "accept_tensors",
+    "numbers",
+    "remember",
+    "remember_autograd",
+    "run",
+]
 
 _MAX_OPERANDS, _MAX_RESULTS = 10, 4
 _MAX_RECIPES = 4096  # the kernels behind them are never dropped
@@ -38,7 +46,7 @@ class Recipe(NamedTuple):
 
 class _Python(ctypes.Structure):
     _objects_held = """ndarray tensor parameter is_eager is_recording requires_grad is_neg is_conj
-    to_dlpack mark_written on_error takes_points wants_determinism"""
+    to_dlpack mark_written on_error takes_points wants_determinism int64 float64 series values"""
     _fields_ = (
         *((name, py_object) for name in _objects_held.split()),
         ("numpy_functions", c_void_p),
@@ -53,6 +61,7 @@ def numbers(
     result_type: str,
     ranks: Sequence[int],
     in_place: bool,
+    in_fortran_order: bool,
     words: int,
     types: Sequence[int],
     has_words: Sequence[bool],
@@ -65,7 +74,8 @@ def numbers(
     fields = (
         *(kernel.run.handle, kernel.shapes.handle),
         *(len(ranks), result_itemsize, ffi.data_type(result_type), *padded(ranks, _MAX_RESULTS)),
-        *(in_place, words, *padded(types, _MAX_OPERANDS), *padded(has_words, _MAX_OPERANDS)),
+        *(in_place, in_fortran_order, words),
+        *(*padded(types, _MAX_OPERANDS), *padded(has_words, _MAX_OPERANDS)),
     )
     return struct.pack(f"{len(fields)}q", *fields)
 
@@ -101,6 +111,12 @@ def accept_tensors(
     _python.parameter, _python.tensor = torch.nn.Parameter, tensor
 
 
+def accept_series(series: type) -> None:
+    """Instances of this class of pandas stand for the NumPy array that they hold."""
+    # The public ways to that array each take longer than a whole small call.
+    _python.values, _python.series = "_values", series
+
+
 def _on_error() -> None:
     """A kernel's complaint about shapes is left to Python, which can name the operands."""
     if not isinstance(error := ffi.pending_error(), ValueError | TypeError):
@@ -112,10 +128,12 @@ def _decline(*call: object) -> Any:
 
 
 _python, run, _signature = _Python(), _decline, _decline
+prepare_for_misses()
 if _library := native():
     _library.takeput_python.restype, _library.takeput_function.restype = c_void_p, py_object
     _python = _Python.from_address(_library.takeput_python())
     _python.ndarray, _python.on_error = np.ndarray, _on_error
+    _python.int64, _python.float64 = np.dtype(np.int64), np.dtype(np.float64)
     _python.recycled_bytes = RECYCLED_BYTES
     _python.takes_points = {x: True for x in OPERATORS.values() if Role.POINTS in x.roles.values()}
     _python.numpy_functions = ffi.capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]

@@ -48,6 +48,7 @@ CASES = {
     "quantized_bag": ("f:n1 u:n2 i:se f:n1 - - -", QUANTIZED),
     "mask_starts": ("b:nw", {}),
     "mask_positions": ("b:n i:2 s", {}),
+    "mask_read": ("f:nw b:n i:2 s", {}),
     "group": ("i:e s", {}),
     "sorted_offsets": ("i:e s", {}),
     "segment_ids": ("i:e s", {}),
@@ -84,7 +85,7 @@ def outcome(operator, operands, attributes, in_place):
         results = run(operator, operands, attributes, operands[0] if in_place else None)
     except (ValueError, IndexError, MemoryError) as error:
         return type(error)
-    if operator.name == "mask_positions":  # it fills only as many as the mask has
+    if operator.name in ("mask_positions", "mask_read"):  # it fills only as many as the mask has
         return [results.shape]
     return [(x.shape, x.tobytes()) for x in (results if isinstance(results, tuple) else [results])]
 

@@ -9,6 +9,7 @@ from ..spec import (
     Call,
     Dot,
     Helper,
+    MaskedRead,
     QuantizedBags,
     QuantizedRead,
     Read,
@@ -26,6 +27,7 @@ from ._reader import Reader
 Definition = Callable[..., list[te.Tensor]]
 _PLANS: dict[type, Definition] = {
     Read: _gather.read,
+    MaskedRead: _masks.read,
     Write: _scatter.write,
     Bags: _bags.bags,
     SegmentReduce: _segments.segment_reduce,

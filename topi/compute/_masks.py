@@ -1,9 +1,13 @@
-"""The positions of a mask's true elements: count them by blocks, then list each block's."""
+"""A mask's true elements: count them by blocks, then list or read each block's."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tvm import te, tirx
 
-from ..spec import MASK_BLOCK, Dim
-from ..tir import Buffer, Code, Expr, i64, product, unravel_index
+from ..spec import MASK_BLOCK, Dim, MaskedRead
+from ..tir import TRUE, Buffer, Code, Expr, guarded, i64, product, unravel_index
+from ._reader import Reader
 from ._tensors import compute, extern
 
 
@@ -13,10 +17,11 @@ def mask_starts(mask: te.Tensor) -> te.Tensor:
 
     def write(code: Code, starts: Buffer) -> None:
         with code.loop("block", blocks, tirx.ForKind.PARALLEL) as block:
-            count = code.cell("count", i64(0))
+            count = code.cell("count", tirx.const(0, "int16"))  # narrow, for more lanes
             with code.between("flat", *_block_range(mask, block)) as flat:
-                code.store(count, 0, count[0] + i64(_at(code, mask, flat)))
-            code.store(starts, block + 1, count[0])
+                is_true = mask(*unravel_index(flat, mask.shape))
+                code.store(count, 0, count[0] + is_true.astype("int16"))
+            code.store(starts, block + 1, i64(count[0]))
         with code.loop("once", 1, tirx.ForKind.PARALLEL):
             code.store(starts, 0, i64(0))
             with code.loop("block", blocks) as block:
@@ -33,19 +38,47 @@ def mask_total(starts: te.Tensor) -> te.Tensor:
 
 def mask_positions(mask: te.Tensor, starts: te.Tensor, count: Dim) -> te.Tensor:
     def write(code: Code, positions: Buffer) -> None:
-        with code.loop("block", i64(starts.shape[0]) - 1, tirx.ForKind.PARALLEL) as block:
-            slot, end = code.cell("slot", starts(block)), code.let("end", starts(block + 1))
-            # Storing every position and keeping only the true ones avoids a branch on the mask.
-            with code.between("flat", *_block_range(mask, block)) as flat, code.when(slot[0] < end):
-                code.store(positions, slot[0], flat)
-                code.store(slot, 0, slot[0] + i64(_at(code, mask, flat)))
+        with _each_true(code, mask, starts, count, TRUE) as (flat, slot):
+            code.store(positions, slot, flat)
 
     return extern("mask_positions", [((count,), "int64")], write)[0]
 
 
+def read(reader: Reader, plan: MaskedRead) -> list[te.Tensor]:
+    (result,), mask = plan.results, plan.mask.value
+    count, *row = result.shape
+
+    def write(code: Code, out: Buffer) -> None:
+        with (
+            _each_true(code, mask, plan.starts.value, count, reader.holds) as (flat, slot),
+            code.grid(row) as columns,
+        ):
+            # By the source's own lengths, so that a dense one needs no division.
+            covered = plan.source.shape[: len(mask.shape)]
+            value = plan.source.value(*unravel_index(flat, covered), *columns)
+            code.store(out, [slot, *columns], value)
+
+    return extern(reader.name, [(result.shape, result.dtype)], write)
+
+
+@contextmanager
+def _each_true(
+    code: Code, mask: te.Tensor, starts: te.Tensor, count: Dim, holds: Expr
+) -> Iterator[tuple[Expr, Expr]]:
+    """The flat position of each true element, and how many precede it."""
+    with code.loop("block", i64(starts.shape[0]) - 1, tirx.ForKind.PARALLEL) as block:
+        slot = code.cell("slot", starts(block))
+        # Another thread may have changed the mask since it was counted.
+        end = code.once("end", guarded(holds, tirx.min(starts(block + 1), count), i64(0)))
+        with (
+            code.when(slot[0] < end),
+            code.between("flat", *_block_range(mask, block)) as flat,
+            code.when(mask(*unravel_index(flat, mask.shape))),
+            code.when(slot[0] < end),
+        ):
+            yield flat, slot[0]
+            code.store(slot, 0, slot[0] + 1)
+
+
 def _block_range(mask: te.Tensor, block: Expr) -> tuple[Expr, Expr]:
     return block * MASK_BLOCK, tirx.min((block + 1) * MASK_BLOCK, product(mask.shape))
-
-
-def _at(code: Code, mask: te.Tensor, flat: Expr) -> Expr:
-    return mask(*unravel_index(code.let("flat", flat), mask.shape))

@@ -8,6 +8,7 @@ from ._algebra import Algebra
 from ._bags import bag_members, bag_winners, embedding_bag
 from ._checks import DROPPING_MODES, MAX_ELEMENTS, MODES, Checks
 from ._keys import Listed, check_integer, decode_key, encode_key, is_mask, parts_of, place
+from ._masks import MASK_BLOCK, MaskedRead, mask_positions, mask_read, mask_starts
 from ._operator import (
     OPERATORS,
     SAVED_DEFAULTS,
@@ -21,13 +22,10 @@ from ._plans import Bags, Dot, Helper, Plan, Read, Result, Write
 from ._primitives import gathered, scattered, updates_of
 from ._quantized import Quantized, QuantizedBags, QuantizedRead, quantized_bag, quantized_take
 from ._reads import (
-    MASK_BLOCK,
     gather,
     gather_elements,
     gather_nd,
     index,
-    mask_positions,
-    mask_starts,
     positions,
     take,
     take_along_axis,
@@ -105,6 +103,7 @@ __all__ = [
     "Helper",
     "Listed",
     "Lookup",
+    "MaskedRead",
     "OnTensors",
     "Operand",
     "Operator",
@@ -155,6 +154,7 @@ __all__ = [
     "is_mask",
     "is_one",
     "mask_positions",
+    "mask_read",
     "mask_starts",
     "operands_read",
     "parts_of",

@@ -4,11 +4,9 @@ from . import _selections
 from ._access import Selection
 from ._checks import DROPPING_MODES, Checks
 from ._keys import keyed
-from ._operator import Data, IndexList, Indices, Length, Operator, Points, Values
+from ._operator import Data, IndexList, Indices, Operator, Points, Values
 from ._plans import Helper, Read
-from ._tensors import Operand, Tensor, product
-
-MASK_BLOCK = 1024  # long enough to make the one serial pass over the blocks negligible
+from ._tensors import Operand, Tensor
 
 
 @Operator
@@ -110,20 +108,6 @@ def positions(check: Checks, a: Data, indices: IndexList, recipe: str, mode: str
     """Where each selected element lies in the flattened `a`, or -1 for one that is left out."""
     selection = _selections.select_again(check, a, check.mode(mode), recipe, indices)
     return Helper("positions", (a, selection), (selection.shape,))
-
-
-@Operator
-def mask_starts(check: Checks, mask: Data) -> Helper:
-    """How many true elements precede each block of `mask`. The last entry is their total."""
-    blocks = (product(mask.shape) + (MASK_BLOCK - 1)) // MASK_BLOCK
-    return Helper("mask_starts", (mask,), ((blocks + 1,),))
-
-
-@Operator
-def mask_positions(check: Checks, mask: Data, starts: Indices, count: Length) -> Helper:
-    """The flat positions of the `count` true elements of `mask`."""
-    count = check.length("count", count)
-    return Helper("mask_positions", (mask, starts, count), ((count,),))
 
 
 @Operator

@@ -3,18 +3,22 @@
 from dataclasses import replace
 
 from ._access import Access, Step
+from ._masks import MaskedRead
 from ._plans import Plan, Read, Write
 from ._tensors import Operand, Tensor
 
 
 def with_words(plan: Plan, count: int) -> Plan:
     """`plan`, where the data and the values have a last axis of `count` more than it knew of."""
-    assert isinstance(plan, Read | Write) and plan.only_moves
-    selection = plan.selection
 
     def longer(operand: Operand) -> Tensor:
         assert isinstance(operand, Tensor)
         return replace(operand, shape=(*operand.shape, count))
+
+    if isinstance(plan, MaskedRead):
+        return replace(plan, source=longer(plan.source))
+    assert isinstance(plan, Read | Write) and plan.only_moves
+    selection = plan.selection
 
     def each_word(access: Access) -> Access:
         along_words = Step(len(selection.shape), whole=True)

@@ -9,6 +9,7 @@ typedef struct PyObject {
 } PyObject;
 
 extern PyObject _Py_NoneStruct, _Py_TrueStruct, PyLong_Type, PyFloat_Type, PyBool_Type;
+extern PyObject PyList_Type;
 #define None (&_Py_NoneStruct)
 #define True (&_Py_TrueStruct)
 
@@ -28,7 +29,9 @@ int PyErr_ExceptionMatches(PyObject *);
 extern PyObject *PyExc_Exception;
 PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
 PyObject *PyTuple_New(ptrdiff_t), *PyTuple_GetItem(PyObject *, ptrdiff_t);
-ptrdiff_t PyTuple_Size(PyObject *);
+ptrdiff_t PyTuple_Size(PyObject *), PyList_Size(PyObject *);
+PyObject *PyList_GetItem(PyObject *, ptrdiff_t);
+double PyFloat_AsDouble(PyObject *);
 int PyTuple_SetItem(PyObject *, ptrdiff_t, PyObject *);
 PyObject *PyBytes_FromStringAndSize(const void *, ptrdiff_t), *PyLong_FromLongLong(long long);
 char *PyBytes_AsString(PyObject *);

@@ -2,7 +2,7 @@
 //
 // A call's signature is all that chose its kernel: types, ranks and kinds of stride, but no length
 // or number. Python handles the first call with each signature, and leaves a recipe for the rest.
-// Whatever is unusual or wrong is declined, so Python alone converts operands and words errors.
+// Whatever is unusual or wrong is declined, so Python alone casts operands and words errors.
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,6 +16,7 @@ enum { MAX_RANK = 32, MAX_OPERANDS = 10, MAX_RESULTS = 4, MAX_ATTRIBUTES = 8 };
 static struct {
   PyObject *ndarray, *tensor, *parameter, *is_eager, *is_recording, *requires_grad, *is_neg;
   PyObject *is_conj, *to_dlpack, *mark_written, *on_error, *takes_points, *wants_determinism;
+  PyObject *int64, *float64, *series, *values;
   void **numpy_functions, **torch_exchange;
   int64_t recycled_bytes;
 } python;
@@ -23,7 +24,7 @@ static struct {
 typedef struct {
   void *kernel, *shapes;
   int64_t result_count, result_itemsize, result_type, ranks[MAX_RESULTS];
-  int64_t in_place, words;
+  int64_t in_place, in_fortran_order, words;
   int64_t types[MAX_OPERANDS];  // a DLDataType for an array, and 1 for a number to pack
   int64_t has_words[MAX_OPERANDS];
 } Numbers;
@@ -32,10 +33,10 @@ enum { NUMBERS, NEW_SMALL, NEW_LARGE, PACK, WARN, ON_GPU, KERNEL, AUTOGRAD };  /
 
 typedef struct {
   PyObject *class;
-  uint64_t ones, broadcast;  // a bit for each axis
+  uint32_t ones, broadcast;  // a bit for each axis
   int32_t device_type, device_id;
   uint32_t torch_type;
-  uint8_t ndim, alignment, contiguous, dense_last;
+  uint8_t ndim, alignment, contiguous, dense_ends;  // a bit for each of the two end axes
   int64_t depth;  // of points, the length of the last axis
 } Traits;
 
@@ -122,15 +123,15 @@ static bool classify(Operand *x) {
   for (int axis = traits->ndim - 1; axis >= 0; axis--) {
     int64_t length = x->shape[axis], stride = x->strides[axis] *= length > 1;
     x->is_empty |= !length;
-    traits->ones |= (uint64_t)(length == 1) << axis;
-    traits->broadcast |= (uint64_t)(length > 1 && !stride) << axis;
+    traits->ones |= (uint32_t)(length == 1) << axis;
+    traits->broadcast |= (uint32_t)(length > 1 && !stride) << axis;
     traits->contiguous &= length <= 1 || stride == dense;
-    traits->dense_last |= axis == traits->ndim - 1 && stride == x->itemsize;
+    if (stride == x->itemsize) traits->dense_ends |= !axis | (axis == traits->ndim - 1) << 1;
     offsets |= stride;
     dense *= length;
   }
   traits->alignment = offsets & -offsets;
-  if ((traits->contiguous |= x->is_empty)) traits->broadcast = traits->dense_last = 0;
+  if ((traits->contiguous |= x->is_empty)) traits->broadcast = traits->dense_ends = 0;
   return x->itemsize && (x->data || x->is_empty);
 }
 
@@ -177,7 +178,7 @@ static PyObject *read_call(PyObject *const *arguments, Call *call) {
     call->needs_gradient |= x->needs_gradient;
     if (k == 1 && x->traits.ndim && PyDict_GetItem(python.takes_points, arguments[0]))
       x->traits.depth = x->shape[x->traits.ndim - 1];
-    end = append(end, &x->traits, sizeof(Traits));
+    end = append(end, &x->traits, x->is_array ? sizeof(Traits) : sizeof x->traits.class);
   }
   for (int k = 0; k < attribute_count; k++)  // 1, 1.0 and True are equal, but not all are an axis
     end = append(end, &PyTuple_GetItem(attributes, k)->type, sizeof(void *));
@@ -270,17 +271,27 @@ static bool result_lengths(const Numbers *numbers, int64_t *given, int64_t count
   return !TVMFFIFunctionCall(numbers->shapes, arguments, 2, &(Value){0});
 }
 
+static PyObject *new_array(PyObject *type, int rank, int64_t *shape, bool in_fortran_order) {
+  Py_IncRef(type);  // the array takes it over
+  NewFromDescr from_type = python.numpy_functions[NUMPY_NEW_FROM_DESCR];
+  return from_type(python.ndarray, type, rank, shape, NULL, NULL, in_fortran_order, NULL);
+}
+
+// The kernel for such a result takes strides even where the lengths need none.
+static void give_fortran_strides(Operand *x) {
+  x->traits.contiguous = false;
+  for (int axis = 0; axis < x->traits.ndim; axis++)
+    x->strides[axis] = axis ? x->strides[axis - 1] * x->shape[axis - 1] : x->itemsize;
+}
+
 static PyObject *new_result(PyObject *recipe, const Numbers *numbers, const Call *call, int rank,
                             int64_t *shape) {
   double bytes = numbers->result_itemsize;
   for (int axis = 0; axis < rank; axis++) bytes *= shape[axis];
   bool is_small = bytes < python.recycled_bytes;
   PyObject *maker = PyTuple_GetItem(recipe, is_small ? NEW_SMALL : NEW_LARGE);
-  if (is_small && !call->on_tensors) {
-    Py_IncRef(maker);  // the array's type, which the array takes over
-    NewFromDescr new_array = python.numpy_functions[NUMPY_NEW_FROM_DESCR];
-    return new_array(python.ndarray, maker, rank, shape, NULL, NULL, 0, NULL);
-  }
+  if (is_small && !call->on_tensors)
+    return new_array(maker, rank, shape, numbers->in_fortran_order);
   PyObject *lengths = PyTuple_New(rank);
   if (!lengths) return NULL;
   for (int axis = 0; axis < rank; axis++)
@@ -327,6 +338,7 @@ static int prepare(PyObject *recipe, PyObject *operands, Call *call, Value *valu
     } else {
       if (!(results[k] = new_result(recipe, numbers, call, numbers->ranks[k], shape))) return 0;
       if (!read_operand(results[k], call->on_tensors, true, x)) return 0;
+      if (numbers->in_fortran_order) give_fortran_strides(x);
     }
     if (!lend(x, numbers->result_type, numbers->words, &values[value_count++])) return 0;
   }
@@ -399,10 +411,54 @@ static PyObject *follow_tracked(PyObject *recipe, PyObject *operands, PyObject *
   return tracked;
 }
 
+// A list of nothing but ints, or of nothing but floats, as NumPy would convert it. Otherwise NULL.
+static PyObject *array_of_list(PyObject *list) {
+  int64_t length = PyList_Size(list);
+  PyObject *class = length ? PyList_GetItem(list, 0)->type : NULL;
+  if (class != &PyLong_Type && class != &PyFloat_Type) return NULL;
+  PyObject *array = new_array(class == &PyLong_Type ? python.int64 : python.float64, 1, &length, 0);
+  int misfit = !array;
+  for (int64_t k = 0; k < length && !misfit; k++) {
+    PyObject *item = PyList_GetItem(list, k);
+    void *data = ((NumpyArray *)array)->data;
+    if (!item || item->type != class) misfit = true;
+    else if (class == &PyFloat_Type) ((double *)data)[k] = PyFloat_AsDouble(item);
+    else ((int64_t *)data)[k] = PyLong_AsLongLongAndOverflow(item, &misfit);
+  }
+  if (misfit) Py_DecRef(array);
+  return misfit ? NULL : array;
+}
+
+// The operands with an array for each list and Series. NULL where none is one, or one is unusual.
+static PyObject *with_arrays(PyObject *operands) {
+  ptrdiff_t count = PyTuple_Size(operands);
+  PyObject *converted = count > 0 ? PyTuple_New(count) : NULL;
+  bool has_changed = false, is_whole = converted;
+  for (ptrdiff_t k = 0; is_whole && k < count; k++) {
+    PyObject *x = PyTuple_GetItem(operands, k);
+    bool is_list = x->type == &PyList_Type, is_series = x->type == python.series;
+    has_changed |= is_list || is_series;
+    if (is_list || is_series) x = is_list ? array_of_list(x) : PyObject_GetAttr(x, python.values);
+    else Py_IncRef(x);
+    if ((is_whole = x)) PyTuple_SetItem(converted, k, x);
+  }
+  if (has_changed && is_whole) return converted;
+  Py_DecRef(converted);
+  return NULL;
+}
+
 // run(operator, operands, attributes, out, deterministic, recipes): the result, or None.
 static PyObject *run(PyObject *self, PyObject *const *arguments, ptrdiff_t count) {
   Call call;
   PyObject *key = read_call(arguments, &call);
+  PyObject *converted = key || PyErr_Occurred() ? NULL : with_arrays(arguments[1]);
+  if (converted) {
+    PyObject *again[] = {arguments[0], converted,    arguments[2],
+                         arguments[3], arguments[4], arguments[5]};
+    PyObject *result = run(self, again, count);
+    Py_DecRef(converted);
+    return result;
+  }
   PyObject *recipe = key ? PyDict_GetItemWithError(arguments[5], key) : NULL;
   Py_IncRef(recipe);
   Py_DecRef(key);

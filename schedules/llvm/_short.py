@@ -1,0 +1,75 @@
+"""Gathers and scatters whose last axis is short, such as the three channels of an image.
+
+The length is known only at run time. So each loop here tests it once, and not for every line.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tvm import tirx
+
+from topi.tir import Expr, i64, positions, substitute, uses
+
+from ..analysis import Axes, Map, Values, bind_positions, every, item_bytes, size
+from ._intrinsics import keep_rolled, shift_down
+from ._loops import runs, store_at
+from ._machine import Context
+from ._positions import bind_likely_positions
+from ._prefetch import Upcoming, indexed_loads, rows_ahead
+from ._threads import WHOLE, Share
+from ._work import beyond_cache
+
+SHORT_LINE = 32  # elements. A longer line repays the test of its indices in vectors
+_TILE_LINES = 64  # so many short lines stay in the first-level cache
+
+
+def short_rows(
+    context: Context, stage: Map, outer: Axes, tail: Axes, share: Share, limit: int
+) -> None:
+    """Rows of fewer than `limit` elements, each as two vectors that may overlap."""
+    code, run, column = context.code, outer[-1], tail[-1]
+    tables, far = indexed_loads([stage.value]), share is not WHOLE
+    ahead = rows_ahead(context.machine, size(tail) * item_bytes(stage.target), far)
+    ahead = code.let("ahead", ahead * 2 if far else ahead)
+
+    def sweep(at: Values, first: Expr, last: Expr, lanes: int) -> None:
+        with code.between("row", first, last) as step:
+            keep_rolled(code)
+            with code.when(beyond_cache(context, tables)):
+                later = at | {run.var: tirx.min(step + ahead, run.extent - 1)}
+                upcoming = Upcoming.at(code, tables, later, far)
+                with every(code, tail[:-1]) as middle:
+                    upcoming.within(middle).prefetch({column.var: i64(0)})
+                    upcoming.within(middle).prefetch({column.var: column.extent - 1})
+            here = substitute((stage.target, stage.value), at | {run.var: step})
+            target, value = bind_likely_positions(code, here, context.flag)
+            with every(code, tail[:-1]) as middle:
+                for start in (0, column.extent - lanes)[: 1 + (lanes > 1)]:
+                    with code.lanes(lanes) as lane:
+                        store_at(code, target, value, middle | {column.var: start + lane})
+
+    widths = [limit >> shift for shift in range(1, limit.bit_length())]
+    with runs(code, outer, share) as span:
+        code.first_of(*((column.extent >= x, partial(sweep, *span, x)) for x in widths))
+
+
+def short_lines(
+    context: Context, axes: Axes, parts: Sequence[Expr], apply: Callable[..., None], share: Share
+) -> None:
+    """Lines of single elements, which are independent of each other.
+
+    In a tile of lines, the long axis becomes the inner loop. `apply` gets `parts` at each point.
+    """
+    code, (*lead, line, column) = context.code, axes
+    is_shared = not uses([index.raw for index in positions(parts)], line.var)
+    with (
+        runs(code, (*lead, line), share) as (at, first, last),
+        code.loop("tile", shift_down(last - first + (_TILE_LINES - 1), _TILE_LINES)) as tile,
+        code.loop("column", column.extent) as place,
+    ):
+        begin = code.let("begin", first + tile * _TILE_LINES)
+        parts = substitute(parts, at | {column.var: place})
+        parts = bind_positions(code, parts, context.flag) if is_shared else parts
+        with code.between("line", begin, tirx.min(begin + _TILE_LINES, last)) as step:
+            keep_rolled(code)
+            apply(*bind_likely_positions(code, substitute(parts, {line.var: step}), context.flag))
