@@ -141,3 +141,27 @@ def test_a_series_takes_the_short_path(monkeypatch):
     assert takeput.take(a, ids.astype("Int64")).tolist() == [5, 7]
     monkeypatch.setattr(_dispatch, "as_operands", None)
     assert takeput.take(a, ids[::-1].copy()).tolist() == [7, 5]
+
+
+@pytest.mark.parametrize("layout", [np.asfortranarray, pytest.param(np.flip, marks=sample)])
+def test_a_small_strided_destination_is_put_back_after_a_bad_index(layout, rng):
+    a, key = layout(rng.random((7, 9))), tuple(rng.integers(0, 7, (2, 50_000)))
+    expected = a.copy()
+    np.add.at(expected, key, 0.1)
+    assert_same(takeput.index_put(a, key, 0.1, True, out=a), expected)
+    key[1][-1] = 9
+    with pytest.raises(IndexError, match="index 9 is out of range"):
+        takeput.index_put(a, key, 0.1, True, out=a)
+    assert_same(a, expected)
+
+
+def test_short_groups_of_single_elements(rng):
+    for groups in 30, 100_000:
+        counts, x = rng.integers(0, 11, groups), numbers(rng, 999, "f8")
+        columns, values = rng.integers(0, 999, counts.sum()), numbers(rng, counts.sum(), "f8")
+        rows = takeput.Segments.from_offsets(np.append(0, counts.cumsum()))
+        expected = np.bincount(rows.ids, x[columns] * values, groups)
+        assert_same(takeput.gather_reduce(x, columns, rows, weights=values), expected)
+        columns[len(columns) // 2] = 999
+        with pytest.raises(IndexError, match="index 999 is out of range"):
+            takeput.gather_reduce(x, columns, rows, weights=values)

@@ -63,6 +63,13 @@ class Memory:
     def is_compact(self, flat: Buffer) -> bool:
         return flat not in self._original or not self._original[flat].ty.strides
 
+    def element(self, flat: Buffer, number: Expr) -> Load:
+        """A buffer's element by its `number` in row-major order, whatever the strides."""
+        if self.is_compact(flat):
+            return flat[number]
+        buffer = self._original[flat]
+        return self.flatten(buffer[tuple(unravel_index(number, buffer.ty.shape))])
+
     def reach(self, flat: Buffer) -> Expr:
         """A bound on the element count and on the size of any offset."""
         buffer = self._original[flat]

@@ -9,7 +9,6 @@ from tvm import tirx
 
 from topi.tir import (
     FALSE,
-    POSITION,
     Buffer,
     Code,
     Expr,
@@ -18,7 +17,6 @@ from topi.tir import (
     i64,
     is_constant,
     positions,
-    rewrite_calls,
     substitute,
     uses,
 )
@@ -32,14 +30,13 @@ from ..analysis import (
     bind_positions,
     item_bytes,
     size,
-    stride,
     unchecked,
 )
-from ._intrinsics import finish_streaming, keep_rolled, prefetch, shift_down, stream
+from ._intrinsics import finish_streaming, keep_rolled, shift_down, stream
 from ._loops import runs, store_at
 from ._machine import STREAM_UNIT_BYTES, Context
 from ._positions import INDEX_BLOCK, RangeTest, all_inside_along
-from ._prefetch import Upcoming, indexed_loads, prefetch_streams
+from ._prefetch import Upcoming, has_own_line, indexed_loads, prefetch_next_line, prefetch_streams
 from ._rows import streams_to
 from ._short import SHORT_LINE, short_lines
 from ._threads import WHOLE, Share, share_out
@@ -220,15 +217,10 @@ def _prefetch(
     if lines == 1:
         prefetch_streams(context, substitute(raws, at), run.var, start)
     for load in indexed_loads([stage.value]):
-        index, *more = indices = positions(load)
-        sweep = rewrite_calls(load, POSITION, lambda call: run.var)
-        own_row = lead and uses(sweep, lead[-1].var) and is_constant(stride(sweep, run.var), 1)
-        if own_row and not more and not index.drops:  # whose axis may be empty
-            following = tirx.min(at[lead[-1].var] + lines, lead[-1].extent - 1)
-            place = tirx.min(start, index.length - 1)
-            prefetch(code, substitute(sweep, at | {lead[-1].var: following, run.var: place}))
+        if lead and has_own_line(load, lead[-1]):
+            prefetch_next_line(code, load, lead[-1], at | {run.var: start}, start, lines)
         cache = context.thresholds.private_cache_bytes
-        far = any_of(x.length * item_bytes(load) > cache for x in indices)
+        far = any_of(x.length * item_bytes(load) > cache for x in positions(load))
         with code.when(lines == 1 and far):
             later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - block))
             with code.unrolled("lane", block) as lane:

@@ -12,7 +12,6 @@ from tvm import tirx
 from topi.tir import (
     FALSE,
     Buffer,
-    Code,
     Expr,
     all_of,
     i64,
@@ -36,7 +35,7 @@ from ..analysis import (
     stride,
     total_bytes,
 )
-from ._loops import runs
+from ._loops import runs, store_at
 from ._machine import Context
 from ._positions import holds_along
 from ._threads import Share, share_out
@@ -100,7 +99,7 @@ def _as_one_run(axes: Axes, valid: Expr) -> tuple[Axes, Expr]:
 
 def cheaper_to_undo(context: Context, stage: Stage) -> Expr:
     """Whether saving a scatter's whole destination costs less than reading its indices twice."""
-    if not isinstance(stage, Scatter) or not context.memory.is_compact(stage.target.source):
+    if not isinstance(stage, Scatter):
         return FALSE
     destination, *others = stage.written()
     if others:
@@ -110,6 +109,7 @@ def cheaper_to_undo(context: Context, stage: Stage) -> Expr:
     return tirx.all(total_bytes(destination) <= context.thresholds.private_cache_bytes, many)
 
 
-def copy(code: Code, source: Buffer, target: Buffer, length: Expr) -> None:
-    with code.loop("element", length) as step:
-        code.store(target, step, source[step])
+def copy(context: Context, source: Buffer, target: Buffer, length: Expr) -> None:
+    with context.code.loop("element", length) as step:
+        old, new = (context.memory.element(x, step) for x in (target, source))
+        store_at(context.code, old, new, {})

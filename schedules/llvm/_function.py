@@ -84,10 +84,10 @@ def _run_keeping_output(context: Context, failed: Buffer, steps: list[Step]) -> 
     destination = last.target.source
     length = code.let("length", tirx.Select(undo, count(destination), i64(0)))
     saved = code.array("saved", length, dtype_of(last.target), "global")
-    _errors.copy(code, destination, saved, length)
+    _errors.copy(context, destination, saved, length)
     rule = _run(context, failed, steps[0])
     with code.when(failed[0] != 0):
-        _errors.copy(code, saved, destination, length)
+        _errors.copy(context, saved, destination, length)
     return [rule]
 
 

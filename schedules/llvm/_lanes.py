@@ -11,6 +11,7 @@ from ._machine import Context
 from ._positions import bind_likely_positions
 
 _PARTIAL_VECTORS = 4  # independent totals that hide the latency of an addition
+_GATHERED_TERMS = 4  # for each turn of a loop, whose own branch costs as much as a term
 
 
 def wide_type(fold: Fold) -> str:
@@ -42,10 +43,21 @@ def add_along(
             joined = code.let("joined", merged_lanes(code, fold, partials, width))
             code.store(total, 0, fold.merge(total[0], joined.astype(dtype_of(total))))
             code.store(done, 0, start + turns * width)
-    with code.between("member", code.let("rest", done[0]), last) as member:
-        keep_rolled(code)
+
+    def add(member: Expr) -> None:
         value = bind_likely_positions(code, substitute(term, {var: member}), context.flag)
         code.store(total, 0, fold.merge(total[0], value.astype(dtype_of(total))))
+
+    if len(positions(term)) == 1:
+        with code.repeat_while(done[0] + _GATHERED_TERMS <= last):
+            keep_rolled(code)
+            start = code.let("start", done[0])
+            for step in range(_GATHERED_TERMS):
+                add(start + step)
+            code.store(done, 0, start + _GATHERED_TERMS)
+    with code.between("member", code.let("rest", done[0]), last) as member:
+        keep_rolled(code)
+        add(member)
 
 
 def merged_lanes(code: Code, fold: Fold, vector: Buffer, lanes: int) -> Expr:

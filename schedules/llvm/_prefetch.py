@@ -22,9 +22,11 @@ from topi.tir import (
     positions,
     rewrite_calls,
     substitute,
+    uses,
+    variable,
 )
 
-from ..analysis import Values, count, item_bytes, loads, offset_of, stride, total_bytes
+from ..analysis import Axis, Values, count, item_bytes, loads, offset_of, stride, total_bytes
 from ._intrinsics import prefetch
 from ._machine import Context, Machine
 
@@ -81,6 +83,24 @@ class Upcoming:
         with self.code.when(self.exists):
             for load in self.accesses:
                 prefetch(self.code, substitute(load, values), self.far)
+
+
+def has_own_line(load: Load, line: Axis) -> bool:
+    """Whether each point of `line` has a dense run of its own, in which one index chooses."""
+    index, *more = positions(load)
+    place = variable("place")
+    sweep = rewrite_calls(load, POSITION, lambda _: place)
+    is_dense = uses(sweep, line.var) and is_constant(stride(sweep, place), 1)
+    return is_dense and not more and not index.drops  # whose axis may be empty
+
+
+def prefetch_next_line(
+    code: Code, load: Load, line: Axis, at: Values, place: Expr, lines: int
+) -> None:
+    """Prefetch the element at `place` in the run that lies so many `lines` ahead."""
+    sweep = rewrite_calls(load, POSITION, lambda x: tirx.min(place, Position.of(x).length - 1))
+    following = tirx.min(at[line.var] + lines, line.extent - 1)
+    prefetch(code, substitute(sweep, at | {line.var: following}))
 
 
 def prefetch_streams(context: Context, root: Sequence[Expr], var: Expr, at: Expr) -> None:

@@ -4,9 +4,9 @@ from tvm import tirx
 
 from topi.tir import FALSE, TRUE, Code, Expr, Var, dtype_of, i64, positions, substitute
 
-from ..analysis import Axes, Axis, Values, all_inside, every, loads, unchecked
+from ..analysis import Axes, Axis, Values, all_inside, every, item_bytes, loads, unchecked
 from ._positions import INDEX_BLOCK
-from ._prefetch import Upcoming, indexed_loads, prefetch_streams
+from ._prefetch import Upcoming, has_own_line, indexed_loads, prefetch_next_line, prefetch_streams
 from ._updates import Updates
 from ._work import beyond_cache
 
@@ -53,13 +53,31 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
     with code.repeat_while(tirx.all(going[0], done[0] + INDEX_BLOCK <= last)):
         start = code.let("start", done[0])
         prefetch_streams(updates.context, [*parts, *updates.streams], run.var, start)
-        targets = indexed_loads([updates.stage.target])
-        with code.when(beyond_cache(updates.context, targets)):
-            later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - INDEX_BLOCK))
-            with code.unrolled("lane", INDEX_BLOCK) as lane:
-                Upcoming.at(code, targets, at | {run.var: later + lane}, far=True).prefetch({})
+        _prefetch_targets(updates, run, at, start)
         from_lane(start, _block_of_values(code, parts[1], run.var, start), 0)
     return code.let("done", done[0])
+
+
+def _prefetch_targets(updates: Updates, run: Axis, at: Values, start: Expr) -> None:
+    """Later destinations; or where each line of updates has a small slice, the next slice."""
+    context, code = updates.context, updates.context.code
+    targets, lead = indexed_loads([updates.stage.target]), updates.outer[:-1]
+
+    def later_elements() -> None:
+        later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - INDEX_BLOCK))
+        with code.unrolled("lane", INDEX_BLOCK) as lane:
+            Upcoming.at(code, targets, at | {run.var: later + lane}, far=True).prefetch({})
+
+    def next_slice() -> None:
+        prefetch_next_line(code, targets[0], lead[-1], at | {run.var: start}, start, 1)
+
+    has_small_slices = FALSE
+    if lead and lead[-1] in updates.private and targets and has_own_line(targets[0], lead[-1]):
+        (index,) = positions(targets[0])
+        slice_bytes = index.length * item_bytes(targets[0])
+        has_small_slices = slice_bytes <= context.thresholds.private_cache_bytes
+    with code.when(beyond_cache(context, targets)):
+        code.branch(has_small_slices, next_slice, later_elements)
 
 
 def _block_of_values(code: Code, value: Expr, var: Var, start: Expr) -> list[Expr]:

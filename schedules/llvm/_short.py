@@ -8,9 +8,9 @@ from functools import partial
 
 from tvm import tirx
 
-from topi.tir import Expr, i64, positions, substitute, uses
+from topi.tir import Expr, Load, any_of, i64, positions, substitute, uses
 
-from ..analysis import Axes, Map, Values, bind_positions, every, item_bytes, size
+from ..analysis import Axes, Map, Values, bind_positions, every, item_bytes, size, total_bytes
 from ._intrinsics import keep_rolled, shift_down
 from ._loops import runs, store_at
 from ._machine import Context
@@ -21,6 +21,7 @@ from ._work import beyond_cache
 
 SHORT_LINE = 32  # elements. A longer line repays the test of its indices in vectors
 _TILE_LINES = 64  # so many short lines stay in the first-level cache
+_SPARSE_LINE_BYTES = 128
 
 
 def short_rows(
@@ -62,14 +63,26 @@ def short_lines(
     """
     code, (*lead, line, column) = context.code, axes
     is_shared = not uses([index.raw for index in positions(parts)], line.var)
+    # The hardware cannot follow the passes over a tile whose lines lie far apart.
+    tables, lines = indexed_loads(parts), size((*lead, line))
+    is_sparse = any_of(total_bytes(x.source) >= lines * _SPARSE_LINE_BYTES for x in tables)
+    has_places = is_shared and not any(index.drops for index in positions(parts))
+    prefetches = has_places and share is not WHOLE and is_sparse
+
+    def sweep(begin: Expr, end: Expr, here: Sequence[Expr], upcoming: Sequence[Load]) -> None:
+        with code.between("line", begin, end) as step:
+            keep_rolled(code)
+            later = {line.var: tirx.min(step + _TILE_LINES, line.extent - 1)}
+            Upcoming.at(code, list(upcoming), later).prefetch({})
+            apply(*bind_likely_positions(code, substitute(here, {line.var: step}), context.flag))
+
     with (
         runs(code, (*lead, line), share) as (at, first, last),
         code.loop("tile", shift_down(last - first + (_TILE_LINES - 1), _TILE_LINES)) as tile,
         code.loop("column", column.extent) as place,
     ):
         begin = code.let("begin", first + tile * _TILE_LINES)
-        parts = substitute(parts, at | {column.var: place})
-        parts = bind_positions(code, parts, context.flag) if is_shared else parts
-        with code.between("line", begin, tirx.min(begin + _TILE_LINES, last)) as step:
-            keep_rolled(code)
-            apply(*bind_likely_positions(code, substitute(parts, {line.var: step}), context.flag))
+        here = substitute((parts, tables), at | {column.var: place})
+        parts, upcoming = bind_positions(code, here, context.flag) if is_shared else here
+        each = partial(sweep, begin, tirx.min(begin + _TILE_LINES, last), parts)
+        code.branch(prefetches, partial(each, upcoming), partial(each, []))
