@@ -68,6 +68,22 @@ def test_indices_are_tested_in_vectors_that_suit_the_cpu(cpu, register):
     assert set(re.findall(r"vpmaxud.*%([yz]mm)", assembly)) == {register}
 
 
+@pytest.mark.parametrize(
+    ("cpu", "instruction"),
+    [
+        ({"mtriple": X86, "mcpu": "x86-64"}, "pmovmskb"),
+        ({"mtriple": X86, "mcpu": "x86-64-v3"}, "vmaskmovps"),
+        ({"mtriple": X86, "mcpu": "znver4"}, r"%zmm\d+, .*\) \{%k\d\}"),
+        ({"mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}, "rbit"),
+    ],
+)
+def test_a_masked_write_tests_many_elements_at_once(cpu, instruction):
+    target = schedules.resolve_target({"kind": "llvm", **cpu})
+    func = prim_func(lambda o, a, m: o.index_put(a, m, 1), [TABLE, TABLE > 0], symbolic=True)
+    module = tirx.build(schedules.apply(func, target), target, PIPELINE)
+    assert re.search(instruction, module.inspect_source("asm"))
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_tvms_own_pipeline_takes_a_scheduled_function(name):
     call, arrays = KERNELS[name]
