@@ -17,6 +17,7 @@ from topi.tir import (
     i64,
     is_constant,
     positions,
+    product,
     substitute,
     uses,
 )
@@ -219,8 +220,10 @@ def _prefetch(
     for load in indexed_loads([stage.value]):
         if lead and has_own_line(load, lead[-1]):
             prefetch_next_line(code, load, lead[-1], at | {run.var: start}, start, lines)
-        cache = context.thresholds.private_cache_bytes
-        far = any_of(x.length * item_bytes(load) > cache for x in positions(load))
+        limits, lengths = context.thresholds, [x.length for x in positions(load)]
+        far = any_of(x * item_bytes(load) > limits.private_cache_bytes for x in lengths)
+        if len(lengths) > 1:  # these cost more to look ahead in, and so need a larger table
+            far = tirx.any(far, product(lengths) * item_bytes(load) > limits.distant_table_bytes)
         with code.when(lines == 1 and far):
             later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - block))
             with code.unrolled("lane", block) as lane:
