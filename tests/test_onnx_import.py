@@ -330,7 +330,13 @@ def test_an_embedding_bag_as_pytorch_exports_it(route, last):
             body = loop.attribute[0].g
             for values in (loop.input, loop.output, body.input, body.output):
                 values.append(values.pop(-2))
+            for node in (node for node in body.node if node.op_type in ("Add", "Equal")):
+                node.input.reverse()
         takeput.compile(model, verify=inputs)
+        for loop in (node for node in model.graph.node if node.op_type == "Loop"):
+            next(x for x in loop.attribute[0].g.node if x.op_type == "Add").op_type = "Sub"
+        with pytest.raises(NotImplementedError, match="unless the loop is an embedding bag"):
+            takeput.compile(model)
 
 
 def test_tanh_of_bfloat16():

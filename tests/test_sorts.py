@@ -13,7 +13,7 @@ from .support.levels import assert_same, compile_module, m, module_of, n
 from .test_torch_semantics import agrees
 
 op, sample = relax.op, pytest.mark.sample
-OTHER_TYPES = ["float16", "float64", "bool", "int8", "uint32", "int64", "uint64"]
+OTHER_TYPES = ["float16", "float64", "bool", "int8", "int32", "uint32", "int64", "uint64"]
 
 
 def rows(rng, length, dtype):

@@ -8,9 +8,9 @@ from ._define import define
 from ._lengths import as_lengths, conform
 from ._masks import mask_positions, mask_starts, mask_total
 from ._scans import running
-from ._sorts import kth, sort
+from ._sorts import kth, sort, sort_key
 from ._symbolic import MAX_AXIS_LENGTH, SymbolicChecks, checked_call
-from ._tensors import extern
+from ._tensors import extern, reducer
 from ._through_views import write_through
 
 __all__ = [
@@ -25,8 +25,10 @@ __all__ = [
     "mask_positions",
     "mask_starts",
     "mask_total",
+    "reducer",
     "running",
     "sort",
+    "sort_key",
     "suppress_overlaps",
     "write_through",
 ]

@@ -59,7 +59,7 @@ def sort(a: te.Tensor, axis: int, descending: int, count: Dim) -> list[te.Tensor
                 runs.select(a, part, descending, first, count, room)
             else:
                 with code.loop("k", part.size) as k:
-                    key = _key(a(*part.at(part.start + k)), descending)
+                    key = sort_key(a(*part.at(part.start + k)), descending)
                     runs.put(0, first + k, key, part.start + k)
             runs.sort(first, code.once("kept", tirx.min(part.size, count)))
         for level, is_needed in enumerate(merges):
@@ -89,7 +89,7 @@ def kth(a: te.Tensor, axis: int, rank: Dim) -> list[te.Tensor]:
     def write(code: Code, values: Buffer, positions: Buffer, keys: Buffer) -> None:
         with rows.each_part(code, i64(1)) as part, code.when(check.holds()):
             with code.loop("k", length) as k:
-                code.store(keys, [part.row, k], _key(a(*part.at(k)), False))
+                code.store(keys, [part.row, k], sort_key(a(*part.at(k)), False))
             bar, ties = _key_at(code, lambda k: keys[part.row, k], length, rank)
             left, place = code.cell("left", ties), code.cell("place", i64(-1))
             with code.repeat_while(left[0] > 0):
@@ -103,10 +103,11 @@ def kth(a: te.Tensor, axis: int, rank: Dim) -> list[te.Tensor]:
 
 
 def _key_type(a: te.Tensor) -> str:
-    return dtype_of(_key(a(*[i64(0)] * len(a.shape)), False))
+    return dtype_of(sort_key(a(*[i64(0)] * len(a.shape)), False))
 
 
-def _key(value: Expr, descending: int) -> Expr:
+def sort_key(value: Expr, descending: int = False) -> Expr:
+    """An integer that is the lesser, the earlier `value` comes."""
     dtype = dtype_of(value)
     if is_float(dtype):
         signed = accumulator(dtype).replace("float", "int")
@@ -177,10 +178,10 @@ class _Runs:
             )
             hits = code.cell("hits", (size < _BLOCK).astype("int32"))
             with code.when(size.equal(_BLOCK)), code.loop("k", _BLOCK) as k:
-                is_hit = _key(a(*part.at(start + k)), descending) <= limit
+                is_hit = sort_key(a(*part.at(start + k)), descending) <= limit
                 code.store(hits, 0, hits[0] + is_hit.astype("int32"))
             with code.when(hits[0] > 0), code.loop("k", size) as k:
-                key = code.let("key", _key(a(*part.at(start + k)), descending))
+                key = code.let("key", sort_key(a(*part.at(start + k)), descending))
                 with code.when(key <= limit):
                     self.put(0, first + held[0], key, start + k)
                     code.store(held, 0, held[0] + 1)

@@ -43,12 +43,11 @@ def _if(
         nesting.append([len(x) if isinstance(x, list) else None for x in results])
         return [y for x in results for y in (x if isinstance(x, list) else [x])]
 
-    sides = [graph.block(partial(flat, branch)) for branch in (then_branch, else_branch)]
+    sides = [graph.branch(partial(flat, branch)) for branch in (then_branch, else_branch)]
     if nesting[0] != nesting[1]:
         raise NotImplementedError("the branches give sequences of different lengths")
-    types = [_common_type(*pair) for pair in zip(sides[0][1], sides[1][1], strict=True)]
-    bodies = [relax.SeqExpr([block], relax.Tuple(results)) for block, results in sides]
-    results = graph.builder.emit(relax.If(test, *bodies))
+    types = [_common_type(*pair) for pair in zip(*(x.body.fields for x in sides), strict=True)]
+    results = graph.builder.emit(relax.If(test, *sides))
     fields = (graph.builder.emit(relax.TupleGetItem(results, k)) for k in range(len(types)))
     named = (graph.emit(graph.builder.match_cast(*x)) for x in zip(fields, types, strict=True))
     return tuple(next(named) if n is None else list(islice(named, n)) for n in nesting[0])
@@ -105,7 +104,7 @@ def _scan(
     if not isinstance(turns, int) or turns > _MAX_UNROLLED:
         raise NotImplementedError(f"the number of turns must be a constant up to {_MAX_UNROLLED}")
     for length in others:
-        graph.agree(length, turns)
+        graph.require_equal(length, turns)
     steps = []
     for turn in range(turns):
         slices = (

@@ -12,8 +12,8 @@ from topi import tir
 from topi.spec import accumulator, is_float, is_integer
 from topi.tir import Expr, constant
 
-from ..._kernels import emit_helper
-from .._tensors import FORMULAS, integer_power, is_nan, is_true, narrowed, wide_type
+from .. import _tensors as tensors
+from .._tensors import FORMULAS, is_nan, is_true, narrowed, select, wide_type
 from ._graph import Graph
 from ._registry import apply, converts
 from ._values import (
@@ -25,8 +25,6 @@ from ._values import (
     is_constant,
     is_known,
     is_small,
-    rank_of,
-    select,
     shape_of,
 )
 
@@ -157,15 +155,7 @@ _GRAPH_OPERATORS = {
 def _convert(name: str, scalar: Callable[..., Expr], graph: Graph, *operands: Value) -> Value:
     if name not in _GRAPH_OPERATORS or dtype_of(operands[0]) not in ("float32", "float64"):
         return mapped(graph, scalar, *operands)
-    shape = graph.broadcast([shape_of(x) for x in operands])
-    return graph.emit(_GRAPH_OPERATORS[name](*(aligned(graph, x, shape) for x in operands)))
-
-
-def aligned(graph: Graph, value: Value, shape: list[Any]) -> Value:
-    """`value` as a tensor that Relax can broadcast to `shape`: each length is that one, or a 1."""
-    pairs = zip(shape_of(value), shape[len(shape) - rank_of(value) :], strict=True)
-    wanted = [1 if tir.is_constant(own, 1) else dim for own, dim in pairs]
-    return graph.tensor(graph.conformed(value, wanted, stretch=True))
+    return graph.emit(_GRAPH_OPERATORS[name](*graph.aligned(operands)[0]))
 
 
 for _name, _scalar in _SCALARS.items():
@@ -204,15 +194,8 @@ def _mod(graph: Graph, a: Value, b: Value, fmod: int = 0) -> Value:
 def _pow(graph: Graph, base: Value, exponent: Value) -> Value:
     if is_float(dtype_of(base)) or is_float(dtype_of(exponent)):
         return mapped(graph, _power, base, exponent)
-    shape = graph.broadcast([shape_of(base), shape_of(exponent)])
-    operands = (
-        graph.conformed(cast(graph, x, "int64"), shape, stretch=True) for x in (base, exponent)
-    )
-    return cast(
-        graph,
-        emit_helper(graph.builder, integer_power, *map(graph.tensor, operands)),
-        dtype_of(base),
-    )
+    power = tensors.integer_power(graph, *(cast(graph, x, "int64") for x in (base, exponent)))
+    return cast(graph, power, dtype_of(base))
 
 
 @converts("BitShift")
@@ -284,6 +267,6 @@ def _dropout(
         )
         if graph.proves(drops):
             raise NotImplementedError(_TRAINING)
-        graph.require(tir.i64(drops), 0, 0, _TRAINING)
+        graph.require_between(tir.i64(drops), 0, 0, _TRAINING)
         x = graph.checked(x)
     return x, graph.compute(shape_of(x), lambda at: tir.TRUE)

@@ -1,4 +1,4 @@
-"""The Relax function under construction, and the means that converters have to add to it."""
+"""What ONNX adds to the graph: constants, tensors of lengths, and lengths that are data."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,57 +6,34 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, s_tir, te, tirx
+from tvm import relax, tirx
 
 from topi import spec, tir
-from topi.compute import MAX_AXIS_LENGTH
-from topi.spec import Dim
+from topi.spec import Dim, Shape
 from topi.tir import Coords, Expr, Requirement, collect, equal, i64, static, substitute
 
 from ..._kernels import Pattern
-from ..._lengths import lengths_of, shaped
+from ..._lengths import lengths_of
 from ..._nodes import Node
-from ._values import (
-    Value,
-    dtype_of,
-    is_constant,
-    is_known,
-    is_symbolic,
-    pick,
-    select,
-    shape_of,
-    supported,
-)
-
-_DIFFER = "two lengths that must agree differ"
+from .. import _tensors as tensors
+from .._tensors import pick
+from ._values import Value, dtype_of, is_constant, is_known, is_symbolic, shape_of, supported
 
 
-class Graph:
+class Graph(tensors.Graph):
+    stretches = True
+    lengths_differ = "two lengths that must agree differ ({}, not {})"
+
     def __init__(self) -> None:
-        self.builder = relax.BlockBuilder()
-        self.operator = "output"  # being converted; it names kernels and their errors
-        self._analyzer = tvm.sym.Analyzer()
-        self._lengths: set[Any] = set()
+        super().__init__()
         self._constants: dict[int, tuple[Value, Node]] = {}
-        self._placeholders: dict[Node, te.Tensor] = {}
         self._entries: dict[Node, list[Expr]] = {}
         self._loads: dict[Any, Expr] = {}  # what each variable in `_entries` reads
         self._named: list[tuple[Expr, Dim]] = []  # lengths that a kernel has computed
-        self._pending: list[Requirement] = []
+        self._pending: list[Requirement] = []  # conditions on data, which only a kernel can test
         self._checked = 0  # how many of those some kernel makes
 
     # Tensors
-
-    def emit(self, call: Node) -> Node:
-        is_bound = isinstance(call, relax.Var)
-        return self.declare(shaped(self.builder, call if is_bound else self.builder.emit(call)))
-
-    def declare(self, node: Node) -> Node:
-        for length in collect(node.ty, tirx.Var):
-            if length not in self._lengths:
-                self._lengths.add(length)
-                self._analyzer.bind(length, tvm.ir.Range(i64(0), i64(MAX_AXIS_LENGTH)))
-        return node
 
     def tensor(self, value: Value) -> Node:
         if value is None or isinstance(value, list):
@@ -74,7 +51,36 @@ class Graph:
         """A Relax operator of one tensor."""
         return self.emit(operator(self.tensor(value), *arguments))
 
+    def load(self, node: Value, at: Coords) -> Expr:
+        if is_constant(node) and node.size == 1:
+            return tir.constant(node.item(), supported(dtype_of(node)))
+        if is_symbolic(node):
+            return pick(tir.ravel_index(at, node.shape), list(node.flat))
+        return super().load(node, at)
+
+    def compute(
+        self,
+        shape: Sequence[Dim],
+        element: tensors.Element,
+        name: str = "",
+        pattern: Pattern | None = None,
+    ) -> Node:
+        """The kernel also reads the entries that it mentions, and makes the node's checks."""
+
+        def guarded(at: Coords) -> Expr:
+            value = element(at)
+            holds = tir.all_of(requirement.marker() for requirement in self._pending)
+            value = tir.guarded(holds, value, tir.constant(0, tir.dtype_of(value)))
+            return substitute(value, self._loads)
+
+        result = super().compute(shape, guarded, name or self.place.lower(), pattern)
+        self._checked = len(self._pending)
+        return result
+
     # Lengths
+
+    def shape_of(self, node: Value) -> Shape:
+        return shape_of(node)
 
     def entries(self, value: Value) -> list[Any]:
         """The elements of a small tensor or an attribute, as numbers or expressions."""
@@ -96,18 +102,12 @@ class Graph:
             raise ValueError(f"expected one number, not {len(entries)}")
         return entries[0]
 
-    def simplify(self, expr: Dim) -> Any:
-        if isinstance(expr, int):
-            return expr
+    def simplify(self, length: Dim) -> Any:
+        if isinstance(length, int):
+            return length
         aliases = {x: i64(name) for x, name in self._named if isinstance(x, tirx.Var)}
         aliases = {x: name.astype(tir.dtype_of(x)) for x, name in aliases.items()}
-        return static(self._analyzer.simplify(substitute(expr, aliases)))
-
-    def proves(self, condition: Any) -> bool:
-        return tir.is_constant(self.simplify(condition), 1)
-
-    def same(self, first: Dim, second: Dim) -> bool:
-        return tir.is_constant(self.simplify(i64(first) - i64(second)), 0)
+        return super().simplify(substitute(length, aliases))
 
     def lengths(self, wanted: Sequence[Dim]) -> list[Dim]:
         """`wanted`, fit for a shape. A kernel computes and checks those that depend on data."""
@@ -123,46 +123,31 @@ class Graph:
         if unnamed := tir.distinct(x for x in found if name_of(x) is None):
             vector = self.compute([len(unnamed)], lambda at: pick(at[0], unnamed))
             self._named += zip(unnamed, lengths_of(self.builder, vector), strict=True)
-            self.declare(relax.ShapeExpr([name for _, name in self._named]))
+            self.know_lengths([name for _, name in self._named])
         return [name for x in found if (name := name_of(x)) is not None]
 
-    def is_plain(self, length: Dim) -> bool:
+    def is_plain(self, length: Any) -> bool:
         """Whether it is integer arithmetic on other lengths."""
         from_floats = any(spec.is_float(x.value.ty.dtype) for x in collect(length, tirx.Cast))
         return not from_floats and all(x in self._lengths for x in collect(length, tirx.Var))
 
-    def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
-        """Of two lengths that may differ, the result has the simpler; the other may also be 1."""
-
-        def rank(dim: Dim) -> tuple[bool, ...]:
-            is_static = isinstance(dim, int)
-            narrow = spec.is_one(dim), not is_static and self.proves(i64(dim) <= 1)
-            return *narrow, not is_static, not isinstance(dim, tirx.Var)
-
-        return [
-            min((shape[-back] for shape in shapes if len(shape) >= back), key=rank)
-            for back in range(max(map(len, shapes)), 0, -1)
-        ]
-
     # Checks
 
-    def require(self, value: Dim, low: Dim, high: Dim, problem: str) -> None:
-        """Refuse the model now, or have this node's kernels check `low <= value <= high`."""
+    def require_between(self, value: Dim, low: Dim, high: Dim, problem: str) -> None:
+        """A guard if the three are lengths, and otherwise a check in this node's kernels."""
         requirement = self.requirement(value, low, high, problem)
-        holds = self.simplify(requirement.valid())
+        numbers = "{}, not {}" if low is high else "{} is outside {} to {}"
+        holds, quoted = self.simplify(requirement.valid()), (value, low, high)
         if tir.is_constant(holds, 0):
             raise ValueError(f"{problem} ({value} is outside {low} to {high})")
-        if not tir.is_constant(holds, 1):
+        if self.is_plain(list(quoted)):
+            self.require(holds, f"{problem} ({numbers})", *quoted)
+        elif not tir.is_constant(holds, 1):
             self._pending.append(requirement)
 
     def requirement(self, value: Dim, low: Dim, high: Dim, problem: str) -> Requirement:
         numbers = "%lld, not %lld" if low is high else "%lld is outside %lld to %lld"
-        template = f"{self.operator}: {problem} ({numbers})"
-        return Requirement(i64(value), i64(low), i64(high), template)
-
-    def agree(self, length: Dim, wanted: Dim) -> None:
-        if not self.same(length, wanted):
-            self.require(length, wanted, wanted, _DIFFER)
+        return Requirement(i64(value), i64(low), i64(high), f"{self.place}: {problem} ({numbers})")
 
     def checked(self, value: Value) -> Value:
         """`value`, through a kernel that makes the checks which no other has made."""
@@ -170,102 +155,16 @@ class Graph:
             return value
         return self.compute(shape_of(value), lambda at: self.load(value, at))
 
-    def conformed(self, value: Value, shape: Sequence[Dim], stretch: bool = False) -> Value:
-        """`value` with these lengths, which must be its own, or with `stretch` a broadcast."""
-        own = shape_of(value)
-        if equal(list(map(i64, own)), list(map(i64, shape))):
-            return value
-        if stretch:
-            return self.compute(shape, self.reader(value, shape))
-        if len(own) != len(shape):
-            raise ValueError(f"expected a tensor of rank {len(shape)}, not {len(own)}")
-        for pair in zip(own, shape, strict=True):
-            self.agree(*pair)
-        return self.compute(shape, lambda at: self.load(value, at))
-
     @contextmanager
     def converting(self, operator: str) -> Iterator[None]:
-        outer = self.operator, self._pending, self._checked
-        self.operator, self._pending, self._checked = operator, [], 0
+        """`operator` names the node's kernels and its errors."""
+        outer = self.place, self._pending, self._checked
+        self.place, self._pending, self._checked = operator, [], 0
         yield
-        self.operator, self._pending, self._checked = outer
+        self.place, self._pending, self._checked = outer
 
-    def block(self, make: Callable[[], Sequence[Value]]) -> tuple[Any, list[Node]]:
-        """The bindings that `make` adds, as a block of their own, and the tensors that it gives."""
+    def branch(self, build: Callable[[], Sequence[Value]]) -> Any:
         named = list(self._named)
-        self.builder._begin_binding_block()
-        try:
-            results = [self.tensor(value) for value in make()]
-        finally:  # or TVM logs a warning about the open block
-            self._named, block = named, self.builder._end_block()
-        return block, results
-
-    # Kernels
-
-    def load(self, value: Value, at: Coords) -> Expr:
-        if is_constant(value) and value.size == 1:
-            return tir.constant(value.item(), supported(dtype_of(value)))
-        if is_symbolic(value):
-            return pick(tir.ravel_index(at, value.shape), list(value.flat))
-        return self.placeholder(value)(*at)
-
-    def placeholder(self, value: Value) -> te.Tensor:
-        node = self.tensor(value)
-        if node not in self._placeholders:
-            self._placeholders[node] = te.placeholder(list(node.ty.shape.values), dtype_of(node))
-        return self._placeholders[node]
-
-    def reader(self, value: Value, shape: Sequence[Dim]) -> Callable[[Coords], Expr]:
-        """Reads `value` as if it were broadcast to `shape`."""
-        own, stretches = shape_of(value), []
-        if len(own) > len(shape):
-            raise ValueError(f"a tensor of rank {len(own)} cannot broadcast to rank {len(shape)}")
-        for dim, wanted in zip(own, shape[len(shape) - len(own) :], strict=True):
-            stretch = tir.FALSE if self.same(dim, wanted) else i64(dim).equal(1)
-            self.agree(select(stretch, wanted, dim), wanted)
-            stretches.append(stretch)
-
-        def read(at: Coords) -> Expr:
-            pairs = zip(stretches, at[len(at) - len(own) :], strict=True)
-            return self.load(value, [select(stretch, 0, coord) for stretch, coord in pairs])
-
-        return read
-
-    def compute(self, shape: Sequence[Dim], element: Callable[[Coords], Expr]) -> Node:
-        def guarded(*at: Expr) -> Expr:
-            value = element(at)
-            holds = tir.all_of(requirement.marker() for requirement in self._pending)
-            return self.resolved(tir.guarded(holds, value, tir.constant(0, tir.dtype_of(value))))
-
-        result = te.compute(list(map(i64, shape)), guarded, self.operator)
-        self._checked = len(self._pending)
-        return self.kernel(result, Pattern.INJECTIVE)
-
-    def resolved(self, expr: Expr) -> Expr:
-        """`expr`, reading the entries that it mentions from their tensors."""
-        return substitute(expr, self._loads)
-
-    def kernel(self, result: te.Tensor, pattern: Pattern) -> Node:
-        """Call a definition over placeholders."""
-        inputs = list(_inputs(result, {}).values())
-        func = te.create_prim_func([*inputs, result], "int64").without_attr("global_symbol")
-        bound = {dim for tensor in (*inputs, result) for dim in tensor.shape}
-        used = dict.fromkeys(collect([func.body, [x.ty for x in func.params]], tirx.Var))
-        free = [x for x in used if x in self._lengths and x not in bound]
-        params = [*func.params[:-1], *free, func.params[-1]]
-        func = s_tir.renew_defs(tirx.PrimFunc(params, func.body, func.ret_type, func.attrs))
-        if pattern != Pattern.INJECTIVE:  # TVM tells these from elementwise ones by itself
-            func = func.with_attr("op_pattern", int(pattern))
-        nodes = {hash(tensor): node for node, tensor in self._placeholders.items()}
-        arguments = [*(nodes[hash(tensor)] for tensor in inputs), *free]
-        name = self.builder.add_func(func, self.operator.lower())
-        ty = relax.TensorType(list(result.shape), str(result.dtype))
-        return self.emit(relax.call_tir(name, arguments, ty))
-
-
-def _inputs(tensor: te.Tensor, found: dict[int, te.Tensor]) -> dict[int, te.Tensor]:
-    if isinstance(tensor.op, te.PlaceholderOp):
-        found[hash(tensor)] = tensor
-    for source in tensor.op.input_tensors:
-        _inputs(source, found)
-    return found
+        side = super().branch(build)
+        self._named = named
+        return side

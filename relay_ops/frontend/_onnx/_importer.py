@@ -46,22 +46,15 @@ class Importer:
         required = [x for x in source.input if x.name not in scope.values]
         optional = [x for x in source.input if x.name in overridable]
         defaults = [tvm.runtime.tensor(scope[x.name]) for x in optional]
-        params: list[Any] = [graph.declare(_parameter(x, lengths)) for x in (*required, *optional)]
+        params: list[Any] = [_parameter(x, lengths) for x in (*required, *optional)]
         scope.values.update((x.name, x) for x in params)
-        named: list[tuple[str, Value]] = []
-
-        def outputs() -> list[Value]:
+        with graph.main(params, {}):
             for node in with_fused_gathers(source):
                 self._run(node, scope)
-            named.extend(x for y in source.output for x in _flattened(y.name, scope[y.name]))
-            return [value for _, value in named]
-
-        graph.builder.begin_scope(params)
-        block, results = graph.block(outputs)
-        body = relax.SeqExpr([block], results[0] if len(results) == 1 else relax.Tuple(results))
-        main = relax.Function(params, graph.builder.normalize(body))
-        graph.builder.add_func(main.with_attr("global_symbol", "main"), "main")
-        module = relax.transform.ConvertToDataflow(1)(graph.builder.get())
+            named = [x for y in source.output for x in _flattened(y.name, scope[y.name])]
+            results = [graph.tensor(value) for _, value in named]
+            graph.builder.emit_func_output(results[0] if len(results) == 1 else results)
+        module = graph.module()
         attributes = {"num_input": len(params), OUTPUT_NAMES: [name for name, _ in named]}
         module["main"] = module["main"].with_attrs(
             attributes | ({DEFAULTS: defaults} if defaults else {})

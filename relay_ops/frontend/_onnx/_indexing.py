@@ -10,23 +10,14 @@ from topi.compute import MAX_AXIS_LENGTH
 from topi.tir import Coords, Expr, i64, product
 
 from ... import _operators as ours
-from ..._lengths import true_positions
 from ..._scans import running, top
+from .. import _tensors as tensors
+from .._tensors import pick, select
 from ._elementwise import cast
 from ._graph import Graph
 from ._registry import apply, converts
 from ._shapes import FIRST, reshaped, strided
-from ._values import (
-    Value,
-    axis_in,
-    dtype_of,
-    is_constant,
-    pick,
-    rank_of,
-    replaced,
-    select,
-    shape_of,
-)
+from ._values import Value, axis_in, dtype_of, is_constant, rank_of, replaced, shape_of
 
 
 @converts("Gather", moves=FIRST)
@@ -82,9 +73,9 @@ def _tensor_scatter(
 ) -> Value:
     axis, room = axis_in(axis, rank_of(cache)), shape_of(cache)
     shape = replaced(room, axis, shape_of(update)[axis])
-    graph.require(shape[axis], 0, room[axis], "the update is longer than the cache")
-    update = graph.tensor(graph.conformed(update, shape))
-    starts = None if starts is None else graph.conformed(starts, room[:1])
+    graph.require_between(shape[axis], 0, room[axis], "the update is longer than the cache")
+    update = graph.tensor(graph.agree(update, shape))
+    starts = None if starts is None else graph.agree(starts, room[:1])
 
     def place(at: Coords) -> Expr:
         start = i64(0) if starts is None else graph.load(starts, at[:1])
@@ -102,7 +93,7 @@ def _reverse_sequence(
     own = shape_of(x)
     if {batch_axis, time_axis} != {0, 1} or len(own) < 2:
         raise ValueError("batch_axis and time_axis must be the first two axes, in either order")
-    lengths = graph.conformed(lengths, [own[batch_axis]])
+    lengths = graph.agree(lengths, [own[batch_axis]])
 
     def element(at: Coords) -> Expr:
         length, time = i64(graph.load(lengths, [at[batch_axis]])), at[time_axis]
@@ -113,25 +104,16 @@ def _reverse_sequence(
     return graph.compute(own, element)
 
 
-def positions_of(graph: Graph, mask: Value) -> Value:
-    return graph.emit(true_positions(graph.builder, graph.tensor(mask)))
-
-
 @converts("NonZero")
 def _non_zero(graph: Graph, x: Value) -> Value:
-    flat, own = positions_of(graph, cast(graph, x, "bool")), shape_of(x)
-
-    def coordinate(at: Coords) -> Expr:
-        return pick(at[0], tir.unravel_index(graph.load(flat, at[1:]), own) or [0])
-
-    return graph.compute([len(own), *shape_of(flat)], coordinate)
+    return tensors.nonzero(graph, graph.tensor(cast(graph, x, "bool")), 0)
 
 
 @converts("Compress")
 def _compress(graph: Graph, x: Value, condition: Value, axis: int | None = None) -> Value:
     if axis is None:
         x, axis = reshaped(graph, x, [product(shape_of(x))]), 0
-    return apply(graph, "Gather", x, positions_of(graph, condition), axis=axis)
+    return apply(graph, "Gather", x, graph.positions(graph.tensor(condition)), axis=axis)
 
 
 @converts("TopK")
@@ -154,7 +136,7 @@ def _running(combiner: str) -> object:
         if is_constant(axis):
             return along(axis_in(graph.entry(axis), rank_of(x)))
         chosen, rank = i64(graph.entry(axis)), rank_of(x)
-        graph.require(chosen, -rank, rank - 1, "an axis is out of range")
+        graph.require_between(chosen, -rank, rank - 1, "an axis is out of range")
         every = [along(k) for k in range(rank)]
         return graph.compute(
             shape_of(x), lambda at: pick(chosen % rank, [graph.load(y, at) for y in every])
@@ -182,7 +164,7 @@ def _unique(graph: Graph, x: Value, axis: int | None = None, sorted: int = 1) ->
 
     length = shape_of(x)[axis]
     order, begins = _runs(graph, reshaped(graph, _sort_keys(graph, x, axis), [length]))
-    starts = positions_of(graph, begins)
+    starts = graph.positions(begins)
     (count,) = shape_of(starts)
 
     def run_length(at: Coords) -> Expr:

@@ -10,19 +10,13 @@ from topi import tir
 from topi.spec import accumulator
 from topi.tir import Expr, i64
 
+from .._tensors import select
 from ._elementwise import cast, mapped, wide
 from ._graph import Graph
 from ._reductions import REDUCTIONS, averaged, combined, summed
 from ._registry import Use, apply, converts
 from ._shapes import reshaped
-from ._values import (
-    Value,
-    axis_in,
-    dtype_of,
-    rank_of,
-    select,
-    shape_of,
-)
+from ._values import Value, axis_in, dtype_of, rank_of, shape_of
 
 
 def _normalised(

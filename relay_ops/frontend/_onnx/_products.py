@@ -10,7 +10,7 @@ from topi.spec import is_float
 from topi.tir import Expr, i64
 
 from ..._kernels import Pattern
-from ._elementwise import aligned, cast
+from ._elementwise import cast
 from ._graph import Graph
 from ._registry import apply, converts
 from ._values import (
@@ -27,9 +27,9 @@ def _mat_mul(graph: Graph, a: Value, b: Value) -> Value:
     left, right = shape_of(a), shape_of(b)
     batch, inner = graph.broadcast([left[:-2], right[:-2]]), max(len(right) - 2, 0)
     depth = left[-1] if isinstance(left[-1], int) else right[inner]
-    a = graph.conformed(a, [*left[:-1], depth])
-    b = graph.conformed(b, replaced(right, inner, depth))
-    operands = (aligned(graph, x, [*batch, *shape_of(x)[-2:]]) for x in (a, b))
+    a = graph.agree(a, [*left[:-1], depth])
+    b = graph.agree(b, replaced(right, inner, depth))
+    operands = (graph.fit(x, [*batch, *shape_of(x)[-2:]]) for x in (a, b))
     return graph.emit(relax.op.matmul(*operands))
 
 
@@ -97,8 +97,7 @@ def _einsum(graph: Graph, *operands: Value, equation: str) -> Value:
         label: graph.broadcast([[n] for x, n in pairs if x == label])[0] for label, _ in pairs
     }
     operands = tuple(
-        aligned(graph, x, [lengths[k] for k in term])
-        for x, term in zip(operands, terms, strict=True)
+        graph.fit(x, [lengths[k] for k in term]) for x, term in zip(operands, terms, strict=True)
     )
     readers = [
         graph.reader(x, [lengths[k] for k in term]) for x, term in zip(operands, terms, strict=True)
@@ -113,5 +112,5 @@ def _einsum(graph: Graph, *operands: Value, equation: str) -> Value:
         )
         return te.sum(value, list(over.values())) if over else value
 
-    result = te.compute([i64(lengths[label]) for label in output], element)
-    return graph.kernel(result, Pattern.REDUCTION if over else Pattern.INJECTIVE)
+    result = te.compute([i64(lengths[label]) for label in output], element, "einsum")
+    return graph.kernel(result, Pattern.REDUCTION if over else None)

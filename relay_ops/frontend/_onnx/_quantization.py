@@ -24,9 +24,9 @@ def _parameter(
         return lambda at: graph.load(value, [i64(0)] * rank_of(value))
     axis, own = axis_in(axis, rank_of(x)), shape_of(x)
     if not block:
-        value = graph.conformed(value, [own[axis]])
+        value = graph.agree(value, [own[axis]])
         return lambda at: graph.load(value, [at[axis]])
-    value = graph.conformed(
+    value = graph.agree(
         value, graph.lengths(replaced(own, axis, (i64(own[axis]) + block - 1) // block))
     )
     return lambda at: graph.load(value, replaced(at, axis, at[axis] // block))

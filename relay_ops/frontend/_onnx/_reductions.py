@@ -4,15 +4,15 @@ import operator
 from collections.abc import Callable
 from functools import partial, reduce
 
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from topi import tir
 from topi.spec import accumulator, is_float
-from topi.tir import Coords, Expr, combine, i64, identity, product
+from topi.tir import Expr, product
 
-from ..._kernels import Pattern
-from .._tensors import is_nan
-from ._elementwise import cast, mapped, wide
+from .. import _tensors as tensors
+from .._tensors import select
+from ._elementwise import cast, mapped
 from ._graph import Graph
 from ._registry import apply, converts
 from ._shapes import marked_axes, reshaped, without_axes
@@ -24,7 +24,6 @@ from ._values import (
     is_symbolic,
     rank_of,
     replaced,
-    select,
     shape_of,
 )
 
@@ -39,23 +38,9 @@ def combined(combiner: str, graph: Graph, x: Value, axes: list[int]) -> Value:
         return x
     if is_symbolic(x) and len(axes) == len(own) and dtype != "bool":
         return from_entries([graph.simplify(reduce(_ON_LENGTHS[combiner], x.flat))], shape, dtype)
-    if any(tir.is_constant(own[axis], 0) for axis in axes):
-        return graph.compute(shape, lambda at: identity(combiner, dtype))
-    if combiner == "add":
+    if combiner == "add" and not tensors.is_empty([own[axis] for axis in axes]):
         return graph.op(relax.op.sum, x, axes, True)
-    x = graph.tensor(cast(graph, x, accumulator(dtype)))
-    reducer = te.comm_reducer(
-        lambda a, b: combine(combiner, a, b), lambda _: identity(combiner, dtype_of(x))
-    )
-    over = {axis: te.reduce_axis((i64(0), i64(own[axis]))) for axis in axes}
-
-    def total(*at: Expr) -> Expr:
-        source = [over[axis].var if axis in over else k for axis, k in enumerate(at)]
-        return reducer(graph.load(x, source), list(over.values()))
-
-    return cast(
-        graph, graph.kernel(te.compute(list(map(i64, shape)), total), Pattern.REDUCTION), dtype
-    )
+    return tensors.folded(graph, combiner, graph.tensor(x), axes, keep=True)
 
 
 summed = partial(combined, "add")
@@ -141,17 +126,9 @@ def _winner(
     select_last_index: int = 0,
 ) -> Value:
     axis, own = axis_in(axis, rank_of(x)), shape_of(x)
-    graph.require(tirx.min(i64(own[axis]), 1), 1, 1, "the axis is empty")
-    best = graph.reader(combined(combiner, graph, x, [axis]), own)
-
-    def candidate(at: Coords) -> Expr:
-        wins = tirx.any(graph.load(x, at).equal(best(at)), is_nan(wide(graph.load(x, at))))
-        return select(wins, at[axis], 0 if select_last_index else own[axis])
-
-    found = combined(
-        "max" if select_last_index else "min", graph, graph.compute(own, candidate), [axis]
-    )
-    return found if keepdims else reshaped(graph, found, replaced(own, axis))
+    tensors.require_members(graph, x := graph.tensor(x), [axis])
+    found = tensors.arg_extreme(graph, combiner, x, axis, bool(select_last_index))
+    return reshaped(graph, found, replaced(own, axis, 1)) if keepdims else found
 
 
 converts("ArgMax")(partial(_winner, "max"))

@@ -11,6 +11,8 @@ from topi.compute import MAX_AXIS_LENGTH
 from topi.spec import Dim, is_float, is_one
 from topi.tir import Coords, Expr, any_of, i64, product
 
+from .. import _tensors as tensors
+from .._tensors import pick, select
 from ._elementwise import wide
 from ._graph import Graph
 from ._registry import Use, apply, converts
@@ -20,10 +22,8 @@ from ._values import (
     dtype_named,
     dtype_of,
     from_entries,
-    pick,
     rank_of,
     replaced,
-    select,
     shape_of,
 )
 
@@ -64,23 +64,7 @@ def _size(graph: Graph, x: Value) -> Value:
 
 
 def reshaped(graph: Graph, x: Value, shape: Sequence[Dim]) -> Value:
-    own, shape = shape_of(x), graph.lengths(shape)
-    if not graph.same(product(own), product(shape)):
-        size = product(own)
-        graph.require(product(shape), size, size, "the new shape holds another number of elements")
-
-        def element(at: Coords) -> Expr:
-            return graph.load(x, tir.unravel_index(tir.ravel_index(at, shape), own))
-
-        return graph.compute(shape, element)
-    if not tir.equal(*([i64(dim) for dim in dims if not is_one(dim)] for dims in (own, shape))):
-        return graph.op(relax.op.reshape, x, relax.ShapeExpr(list(map(i64, shape))))
-    # Unlike a reshape, these two need no division by a dynamic length once they are fused.
-    if tuple(map(is_one, own)) != tuple(map(is_one, shape)):
-        for operator, dims in (relax.op.squeeze, own), (relax.op.expand_dims, shape):
-            if ones := [axis for axis, dim in enumerate(dims) if is_one(dim)]:
-                x = graph.op(operator, x, ones)
-    return x
+    return tensors.reshape(graph, graph.tensor(x), graph.lengths(shape))
 
 
 @converts("Reshape", moves=FIRST)
@@ -120,7 +104,7 @@ def marked_axes(graph: Graph, axes: Value, rank: int) -> list[Expr]:
     """For each axis, whether `axes` lists it."""
     listed = [i64(axis) for axis in graph.entries(axes)]
     for axis in listed:
-        graph.require(axis, -rank, rank - 1, "an axis is out of range")
+        graph.require_between(axis, -rank, rank - 1, "an axis is out of range")
     return [any_of((x % rank).equal(axis) for x in listed) for axis in range(rank)]
 
 
@@ -131,7 +115,7 @@ def _count(marks: Sequence[Expr]) -> Expr:
 def without_axes(
     graph: Graph, shape: Sequence[Dim], marks: Sequence[Expr], count: int
 ) -> list[Dim]:
-    graph.require(_count(marks), count, count, "an axis is listed twice")
+    graph.require_between(_count(marks), count, count, "an axis is listed twice")
     kept: list[Dim] = [i64(1)] * (len(shape) - count)
     for axis, (dim, mark) in enumerate(zip(shape, marks, strict=True)):
         place = select(mark, -1, axis - _count(marks[:axis]))
@@ -147,11 +131,9 @@ def _squeeze(graph: Graph, x: Value, axes: Value = None) -> Value:
         for dim in own:
             if not is_one(dim):
                 problem = "without axes, a dynamic length of 1 would change the rank"
-                graph.require(i64(i64(dim).equal(1)), 0, 0, problem)
+                graph.require_between(i64(i64(dim).equal(1)), 0, 0, problem)
     marks = marked_axes(graph, axes, len(own))
-    x = graph.conformed(
-        x, graph.lengths([select(m, 1, n) for m, n in zip(marks, own, strict=True)])
-    )
+    x = graph.agree(x, graph.lengths([select(m, 1, n) for m, n in zip(marks, own, strict=True)]))
     return reshaped(graph, x, without_axes(graph, own, marks, len(graph.entries(axes))))
 
 
@@ -159,7 +141,7 @@ def _squeeze(graph: Graph, x: Value, axes: Value = None) -> Value:
 def _unsqueeze(graph: Graph, x: Value, axes: Value) -> Value:
     own, count = shape_of(x), len(graph.entries(axes))
     marks = marked_axes(graph, axes, len(own) + count)
-    graph.require(_count(marks), count, count, "an axis is listed twice")
+    graph.require_between(_count(marks), count, count, "an axis is listed twice")
     kept = [pick(axis - _count(marks[:axis]), [*own, 1]) for axis in range(len(marks))]
     return reshaped(graph, x, [select(m, 1, n) for m, n in zip(marks, kept, strict=True)])
 
@@ -182,7 +164,9 @@ def _expand(graph: Graph, x: Value, shape: Value) -> Value:
     for back in range(-min(len(own), len(wanted)), 0):
         if not graph.is_plain(wanted[back]) and not is_one(own[back]):  # data may well say 1
             wanted[back] = select(wanted[back].equal(1), own[back], wanted[back])
-    return graph.conformed(x, graph.lengths(graph.broadcast([wanted, own])), stretch=True)
+    shape = graph.lengths(graph.broadcast([wanted, own]))
+    is_same = len(own) == len(shape) and all(map(graph.same, own, shape))
+    return x if is_same else graph.compute(shape, graph.reader(x, shape))
 
 
 @converts("ConstantOfShape")
@@ -206,14 +190,7 @@ def _tile(graph: Graph, x: Value, repeats: Value) -> Value:
 
 @converts("Concat", moves=slice(None))
 def _concat(graph: Graph, *inputs: Value, axis: int) -> Value:
-    axis = axis_in(axis, rank_of(inputs[0]))
-    parts = [x for x in inputs if not tir.is_constant(shape_of(x)[axis], 0)]
-    if len(parts) < 2:
-        return parts[0] if parts else inputs[0]
-    columns = zip(*map(shape_of, parts), strict=True)
-    common = [min(dims, key=lambda dim: not isinstance(dim, int)) for dims in columns]
-    parts = [graph.conformed(x, replaced(common, axis, shape_of(x)[axis])) for x in parts]
-    return graph.emit(relax.op.concat(list(map(graph.tensor, parts)), axis))
+    return tensors.concat(graph, list(map(graph.tensor, inputs)), axis_in(axis, rank_of(inputs[0])))
 
 
 def strided(graph: Graph, x: Value, spans: Mapping[int, tuple[Dim, Dim, Dim]]) -> Value:
@@ -246,7 +223,7 @@ def _slice(
     if any(len(column) != count for column in (listed, *columns)):
         raise ValueError("starts, ends, axes and steps differ in length")
     marks = marked_axes(graph, list(range(count)) if axes is None else axes, len(own))
-    graph.require(_count(marks), count, count, "an axis is listed twice")
+    graph.require_between(_count(marks), count, count, "an axis is listed twice")
     spans = {}
     for axis, dim in enumerate(own):
         if not tir.is_constant(marks[axis], 0):
@@ -269,7 +246,7 @@ def _limited(graph: Graph, bound: Dim) -> Expr:
 
 
 def _span(graph: Graph, length: Expr, start: Expr, end: Expr, step: Expr) -> tuple[Dim, Dim, Dim]:
-    graph.require(tirx.abs(step), 1, MAX_AXIS_LENGTH, "a step cannot be 0")
+    graph.require_between(tirx.abs(step), 1, MAX_AXIS_LENGTH, "a step cannot be 0")
     back = i64(step < 0)
 
     def clamped(bound: Expr, low: Expr) -> Expr:
@@ -302,7 +279,7 @@ def _split(
 
 def pieces(graph: Graph, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     sizes, length = graph.lengths(sizes), shape_of(x)[axis]
-    graph.require(sum(map(i64, sizes), i64(0)), length, length, "the sizes do not add up")
+    graph.require_between(sum(map(i64, sizes), i64(0)), length, length, "the sizes do not add up")
     starts = [sum(map(i64, sizes[:k]), i64(0)) for k in range(len(sizes))]
     return [strided(graph, x, {axis: (a, 1, n)}) for a, n in zip(starts, sizes, strict=True)]
 
@@ -338,20 +315,21 @@ def _pad(
     padded = [
         k for k in range(len(own)) if not (graph.same(before[k], 0) and graph.same(after[k], 0))
     ]
-    fill = np.array(value or 0, dtype_of(x)) if value is None or isinstance(value, float) else value
+    fill: Value = (
+        np.array(value or 0, dtype_of(x)) if value is None or isinstance(value, float) else value
+    )
+    if mode == "constant":
+        return graph.compute(
+            shape, tensors.padded(graph, x, list(zip(before, after, strict=True)), fill)
+        )
     # A negative amount crops first, and the other side is then padded from what is left.
     first = [tirx.max(-a, 0) for a in before]
     left = [n - low + tirx.min(b, 0) for n, low, b in zip(own, first, after, strict=True)]
-    for axis in padded if mode != "constant" else ():
-        graph.require(left[axis], 1, MAX_AXIS_LENGTH, "there is nothing to pad from")
+    for axis in padded:
+        graph.require_between(left[axis], 1, MAX_AXIS_LENGTH, "there is nothing to pad from")
 
     def element(at: Coords) -> Expr:
         source = [k - a for k, a in zip(at, before, strict=True)]
-        if mode == "constant":
-            inside = tir.all_of(tirx.all(source[k] >= 0, source[k] < own[k]) for k in padded)
-            return tir.guarded(
-                inside, graph.load(x, source), graph.load(fill, [i64(0)] * rank_of(fill))
-            )
         for k in padded:
             source[k] = first[k] + _FOLDS[mode](source[k] - first[k], tirx.max(left[k], 1))
         return graph.load(x, source)
@@ -378,7 +356,7 @@ def _range(graph: Graph, start: Value, limit: Value, delta: Value, stash_type: i
         tir.constant(x, exact) if isinstance(x, int | float) else wide(x).astype(exact)
         for x in map(graph.entry, (start, limit, delta))
     )
-    graph.require(i64(step != 0), 1, 1, "delta cannot be 0")
+    graph.require_between(i64(step != 0), 1, 1, "delta cannot be 0")
     step = select(step.equal(0), tir.constant(1, exact), step)
     if is_float(dtype):
         count = i64(tirx.ceil((last - first) / step))
@@ -414,7 +392,7 @@ def _one_hot(
 ) -> Value:
     axis, own, count = axis_in(axis, rank_of(indices) + 1), shape_of(indices), graph.entry(depth)
     (count,) = graph.lengths([int(count) if isinstance(count, float) else count])
-    values = graph.conformed(values, [2])
+    values = graph.agree(values, [2])
 
     def element(at: Coords) -> Expr:
         index = i64(graph.load(indices, replaced(at, axis)))

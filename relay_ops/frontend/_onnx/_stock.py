@@ -16,7 +16,7 @@ from ._registry import Use, apply
 from ._values import Value, dtype_of, replaced, shape_of
 
 _STANDARD = """AffineGrid AllClassNMS AveragePool Conv ConvTranspose DepthToSpace
-GlobalAveragePool GlobalLpPool GlobalMaxPool GridSample LpPool LRN MaxPool
+GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool LRN MaxPool
 MaxRoiPool MaxUnpool RoiAlign SpaceToDepth Elu HardSigmoid LeakyRelu Selu Shrink Softsign
 ThresholdedRelu MeanVarianceNormalization"""
 _MICROSOFT = """Attention BiasGelu EmbedLayerNormalization FastGelu Gelu MatMulInteger16
@@ -94,10 +94,7 @@ def _prepared(
         x, weights, *bias = inputs
         shape = shape_of(weights)
         channels = shape[1] * attributes["group"] if operator == "Conv" else shape[0]
-        return graph.conformed(x, replaced(shape_of(x), 1, channels)), weights, *bias
-    if operator == "GridSample":
-        x, grid = inputs
-        return x, graph.conformed(grid, replaced(shape_of(grid), 0, shape_of(x)[0]))
+        return graph.agree(x, replaced(shape_of(x), 1, channels)), weights, *bias
     if operator == "RoiAlign":
         x, boxes, images = inputs
         if attributes["mode"] != "avg":

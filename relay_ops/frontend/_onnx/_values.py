@@ -15,7 +15,6 @@ from tvm import tirx
 
 from topi import spec, tir
 from topi.spec import Dim, Shape
-from topi.tir import Expr
 
 from ... import _nodes
 
@@ -98,18 +97,3 @@ def axis_in(axis: int, rank: int) -> int:
 
 def replaced(items: Sequence[Any], axis: int, *others: Any) -> list[Any]:
     return [*items[:axis], *others, *items[axis + 1 :]]
-
-
-def pick(choice: Expr, options: Sequence[Any]) -> Expr:
-    """`options[choice]`."""
-    *others, picked = (tir.i64(x) if isinstance(x, int) else x for x in options)
-    for number, option in enumerate(others):
-        picked = select(choice.equal(number), option, picked)
-    return picked
-
-
-def select(condition: Expr, first: Any, second: Any) -> Expr:
-    first, second = (tir.i64(x) if isinstance(x, int) else x for x in (first, second))
-    if isinstance(condition, tirx.IntImm):
-        return first if int(condition) else second
-    return tirx.Select(condition, first, second)

@@ -1,4 +1,4 @@
-"""Resizing and non-maximum suppression, which choose their own indices."""
+"""Sampling, resizing and non-maximum suppression, which choose their own indices."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +12,12 @@ from topi.tir import Coords, Expr, i64
 
 from ..._kernels import emit_helper
 from ..._scans import top
+from .. import _tensors as tensors
+from .._tensors import pick, select
 from ._elementwise import cast, wide
 from ._graph import Graph
-from ._indexing import positions_of
 from ._registry import Use, converts
-from ._values import Value, axis_in, dtype_of, pick, replaced, select, shape_of
+from ._values import Value, axis_in, dtype_of, replaced, shape_of
 
 
 def _real(number: Any) -> Expr:
@@ -52,11 +53,17 @@ def _source(how: str, at: Expr, scale: Expr, old: Expr, new: Expr, roi: list[Exp
     }[how]
 
 
-def _cubic(distance: Expr, a: float) -> Expr:
-    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return select(
-        distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
-    )
+@converts("GridSample")
+def _grid_sample(
+    graph: Graph,
+    x: Value,
+    grid: Value,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    how = tensors.Sampling(mode.removeprefix("bi"), padding_mode, bool(align_corners), True)
+    return tensors.grid_sample(graph, graph.tensor(x), graph.tensor(grid), how)
 
 
 @converts("Resize", "Upsample")
@@ -103,9 +110,11 @@ def _resize(
         if is_unscaled and not crops:
             continue
         if use.opset < 11 and mode == "nearest" and not graph.proves(i64(size) >= i64(own[axis])):
-            graph.require(own[axis], 0, size, "shrinking by nearest is undefined before opset 11")
+            graph.require_between(
+                own[axis], 0, size, "shrinking by nearest is undefined before opset 11"
+            )
         old, new = _real(own[axis]), _real(size)
-        graph.require(tirx.min(i64(size), 1), 0, own[axis], "an empty axis cannot grow")
+        graph.require_between(tirx.min(i64(size), 1), 0, own[axis], "an empty axis cannot grow")
         scale = _real(factors[k]) if factors else new / old
         window = [_real(y) for y in roi[k :: len(listed)]]
 
@@ -149,7 +158,7 @@ def _sampled(
             return sample(_NEAREST[nearest_mode](place(at)))
         taps = [tirx.floor(place(at)) + k for k in (range(-1, 3) if mode == "cubic" else range(2))]
         distances = [tirx.abs(place(at) - tap) for tap in taps]
-        weights = [_cubic(d, a) if mode == "cubic" else 1 - d for d in distances]
+        weights = [tensors.cubic_weight(d, a) if mode == "cubic" else 1 - d for d in distances]
         if exclude_outside:
             weights = [
                 select(tirx.all(k >= 0, k <= _real(last)), w, _real(0))
@@ -172,7 +181,7 @@ def _non_max_suppression(
     center_point_box: int = 0,
 ) -> Value:
     batch, _, count = shape = shape_of(scores)
-    boxes = graph.conformed(boxes, [batch, count, 4])
+    boxes = graph.agree(boxes, [batch, count, 4])
     best, order = top(graph.builder, graph.tensor(scores), 2, True, count)
 
     def corner(at: Coords) -> Expr:
@@ -190,7 +199,7 @@ def _non_max_suppression(
         graph.compute([], lambda at: _real(0 if overlap is None else graph.entry(overlap))),
     )
     operands = graph.compute([batch, count, 4], corner), order, graph.compute(shape, is_eligible)
-    kept = positions_of(graph, emit_helper(graph.builder, suppress_overlaps, *operands, *limits))
+    kept = graph.positions(emit_helper(graph.builder, suppress_overlaps, *operands, *limits))
 
     def row(at: Coords) -> Expr:
         place = tir.unravel_index(graph.load(kept, at[:1]), shape)

@@ -2,15 +2,27 @@
 
 from ._elementwise import apply, arange, cast, full, integer_power, scalar, where, wide_type
 from ._formulas import FORMULAS, is_nan, is_true, narrowed
-from ._graph import Graph, dtype_of
-from ._layout import broadcast_to, concat, is_empty, pad, permute, remap, reshape, windows
+from ._graph import Element, Graph, dtype_of, pick, select
+from ._layout import (
+    broadcast_to,
+    concat,
+    is_empty,
+    nonzero,
+    pad,
+    padded,
+    permute,
+    remap,
+    reshape,
+    windows,
+)
 from ._order import arg_extreme, search_sorted
-from ._reductions import extreme, mean, reduce, require_members
+from ._reductions import folded, mean, reduce, require_members
 from ._sampling import Sampling, cubic_weight, grid_sample
 from ._values import item
 
 __all__ = [
     "FORMULAS",
+    "Element",
     "Graph",
     "Sampling",
     "apply",
@@ -21,7 +33,7 @@ __all__ = [
     "concat",
     "cubic_weight",
     "dtype_of",
-    "extreme",
+    "folded",
     "full",
     "grid_sample",
     "integer_power",
@@ -31,14 +43,18 @@ __all__ = [
     "item",
     "mean",
     "narrowed",
+    "nonzero",
     "pad",
+    "padded",
     "permute",
+    "pick",
     "reduce",
     "remap",
     "require_members",
     "reshape",
     "scalar",
     "search_sorted",
+    "select",
     "where",
     "wide_type",
     "windows",

@@ -8,11 +8,11 @@ import tvm
 from tvm import relax, te, tirx
 
 from topi import compute
-from topi.spec import Dim, accumulator, is_float, is_one, product
-from topi.tir import Buffer, Code, Coords, Expr, combine, i64, unravel_index
+from topi.spec import Dim, accumulator, is_float, product
+from topi.tir import Buffer, Code, combine, i64, unravel_index
 
-from ..._kernels import emit_helper
-from ..._nodes import Node, shape_of
+from ..._kernels import Pattern, emit_helper
+from ..._nodes import Node
 from ._formulas import FORMULAS, Formula, is_true, narrowed
 from ._graph import Graph, dtype_of
 
@@ -28,17 +28,11 @@ def wide_type(dtype: str) -> str:
 
 def pointwise(graph: Graph, name: str, formula: Formula, *operands: Node) -> Node:
     """`formula` of the tensors, which broadcast."""
-    aligned, shape = graph.aligned(operands)
-    stretches = [[is_one(dim) for dim in shape_of(node)] for node in aligned]
-
-    def load(tensor: te.Tensor, ones: list[bool], coords: Coords) -> Expr:
-        own = coords[len(coords) - len(ones) :]
-        return tensor(*(i64(0) if one else coord for one, coord in zip(ones, own, strict=True)))
-
-    def value(coords: Coords, *tensors: te.Tensor) -> Expr:
-        return formula(*(load(*pair, coords) for pair in zip(tensors, stretches, strict=True)))
-
-    return graph.compute(name, shape, value, *aligned)
+    shape = graph.broadcast(list(map(graph.shape_of, operands)))
+    readers = [graph.reader(node, shape) for node in operands]
+    return graph.compute(
+        shape, lambda at: formula(*(x(at) for x in readers)), name, Pattern.BROADCAST
+    )
 
 
 def cast(graph: Graph, a: Node, dtype: str) -> Node:
@@ -59,7 +53,7 @@ def cast(graph: Graph, a: Node, dtype: str) -> Node:
 def scalar(graph: Graph, number: Any, dtype: str) -> Node:
     """A number or a symbolic one, as a 0-d tensor."""
     if not isinstance(number, bool | int | float):
-        return cast(graph, graph.compute("scalar", (), lambda _, x: x, number), dtype)
+        return cast(graph, graph.compute((), lambda at: number, "scalar", Pattern.BROADCAST), dtype)
     if dtype == "bfloat16":  # NumPy has no such type
         return cast(graph, scalar(graph, number, "float32"), dtype)
     with np.errstate(all="ignore"):
@@ -75,15 +69,15 @@ def apply(graph: Graph, name: str, *operands: Node) -> Node:
     elif name in _REWRITTEN and any(isinstance(x, tvm.ir.GenericConst) for x in wide):
         result = pointwise(graph, name, _REWRITTEN[name], *wide)
     elif name == "integer_power":
-        result = _integer_power(graph, *wide)
+        result = integer_power(graph, *wide)
     else:
         function = getattr(relax.op, name, None) or getattr(relax.op.nn, name)
         result = graph.emit(function(*graph.aligned(wide)[0]))
     return result if dtype_of(result) == "bool" else cast(graph, result, dtype)
 
 
-def integer_power(bases: te.Tensor, exponents: te.Tensor) -> te.Tensor:
-    """By squaring, with products that wrap. A negative power is 0, unless the base is 1 or -1."""
+def _by_squaring(bases: te.Tensor, exponents: te.Tensor) -> te.Tensor:
+    """The products wrap. A negative power is 0, unless the base is 1 or -1."""
 
     def write(code: Code, results: Buffer) -> None:
         with code.loop("flat", product(bases.shape), tirx.ForKind.PARALLEL) as flat:
@@ -101,11 +95,12 @@ def integer_power(bases: te.Tensor, exponents: te.Tensor) -> te.Tensor:
     return compute.extern("integer_power", [(bases.shape, "int64")], write)[0]
 
 
-def _integer_power(graph: Graph, base: Node, exponent: Node) -> Node:
+def integer_power(graph: Graph, base: Node, exponent: Node) -> Node:
+    """Of two int64 tensors."""
     aligned, shape = graph.aligned([base, exponent])
     lengths = [i64(dim) for dim in shape]
     operands = [graph.emit(relax.op.broadcast_to(x, lengths)) for x in aligned]
-    return emit_helper(graph.builder, integer_power, *operands)
+    return emit_helper(graph.builder, _by_squaring, *operands)
 
 
 def where(graph: Graph, condition: Node, a: Node, b: Node) -> Node:
@@ -113,9 +108,10 @@ def where(graph: Graph, condition: Node, a: Node, b: Node) -> Node:
 
 
 def full(graph: Graph, shape: Sequence[Dim], number: Any, dtype: str) -> Node:
-    return graph.compute("full", shape, lambda _, x: x(), scalar(graph, number, dtype))
+    value = scalar(graph, number, dtype)
+    return graph.compute(shape, lambda at: graph.load(value, ()), "full", Pattern.BROADCAST)
 
 
 def arange(graph: Graph, shape: Sequence[Dim], axis: int = 0) -> Node:
     """Each element's coordinate along `axis`."""
-    return graph.compute("arange", shape, lambda coords: i64(coords[axis]))
+    return graph.compute(shape, lambda at: i64(at[axis]), "arange", Pattern.BROADCAST)

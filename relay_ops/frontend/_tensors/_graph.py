@@ -1,4 +1,4 @@
-"""A graph under construction, with the conditions on lengths that it relies on."""
+"""The graph that an importer builds, with the conditions on lengths that it relies on."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import relax, te, tirx
 
+from topi.compute import MAX_AXIS_LENGTH
 from topi.spec import Dim, Shape, is_one
 from topi.tir import (
     Code,
@@ -23,13 +24,13 @@ from topi.tir import (
     variable,
 )
 
-from ..._kernels import Pattern, kernel_call
-from ..._lengths import true_positions
+from ..._kernels import Pattern, Placeholders
+from ..._lengths import shaped, true_positions
 from ..._nodes import Builder, Node, shape_of
 from ..._views import rename_call
 
 Guard: TypeAlias = tuple[Expr, Failure]
-_LONGEST = 2**62  # no tensor that fits in memory has a longer axis
+Element: TypeAlias = Callable[[Coords], Expr]
 
 
 def dtype_of(node: Node) -> str:
@@ -37,55 +38,110 @@ def dtype_of(node: Node) -> str:
 
 
 class Graph:
+    stretches = False  # whether a dynamic length that turns out to be 1 broadcasts
+    lengths_differ = "lengths {} and {} must be equal"
+
     def __init__(self) -> None:
         self.builder: Builder = relax.BlockBuilder()
         self.place = "model"  # what a failed guard names
         self._analyzer = tvm.sym.Analyzer()
+        self._tensors = Placeholders(self.builder)
+        self._lengths: set[Any] = set()
         self._input_lengths: set[Any] = set()
         self._input_guards: list[Guard] = []
         self._required: list[Expr] = []
         self._positions: dict[Node, Node] = {}
 
+    # Tensors
+
+    def tensor(self, value: Any) -> Node:
+        """An importer may hold some tensors in forms of its own, until the graph needs them."""
+        return value
+
     def emit(self, call: Node) -> Node:
-        return self.builder.emit(call)
+        """A variable for the result, whose every length has a name."""
+        is_bound = isinstance(call, relax.Var)
+        node = shaped(self.builder, call if is_bound else self.builder.emit(call))
+        self.know_lengths(node.ty)
+        return node
 
     def fields(self, call: Node) -> list[Node]:
-        both = self.emit(call)
+        both = self.builder.emit(call)
         return [self.emit(relax.TupleGetItem(both, k)) for k in range(len(both.ty.fields))]
-
-    def compute(
-        self,
-        name: str,
-        shape: Sequence[Dim],
-        value: Callable[..., Expr],
-        *arguments: Any,
-        pattern: Pattern = Pattern.BROADCAST,
-    ) -> Node:
-        """A kernel of `value(coords, *arguments)`. Every symbolic length must be an argument."""
-
-        def define(lengths: Coords, *given: Any) -> te.Tensor:
-            return te.compute(lengths, lambda *coords: value(coords, *given), name=name)
-
-        lengths = [i64(dim) for dim in shape]
-        return self.emit(kernel_call(self.builder, name, pattern, define, lengths, *arguments))
 
     def positions(self, mask: Node) -> Node:
         """The flat positions of a mask's true elements."""
         if mask not in self._positions:
-            self._positions[mask] = true_positions(self.builder, mask)
-            self.know_length(shape_of(self._positions[mask])[0])
+            self._positions[mask] = self.emit(true_positions(self.builder, mask))
         return self._positions[mask]
 
-    def know_length(self, length: Dim) -> None:
-        if isinstance(length, tirx.Var):
-            self._analyzer.update(length, tvm.sym.ConstIntBound(0, _LONGEST))
+    # Kernels
 
-    def simplify(self, length: Dim) -> Dim:
+    def compute(
+        self, shape: Sequence[Dim], element: Element, name: str = "", pattern: Pattern | None = None
+    ) -> Node:
+        """A kernel whose elements may use any of the graph's lengths, and `load` its tensors."""
+        result = te.compute(list(map(i64, shape)), lambda *at: element(at), name or "compute")
+        return self.kernel(result, pattern)
+
+    def kernel(self, result: te.Tensor, pattern: Pattern | None) -> Node:
+        return self.emit(self._tensors.call(result.op.name, result, pattern))
+
+    def load(self, node: Node, at: Coords) -> Expr:
+        return self._tensors[self.tensor(node)](*at)
+
+    def reader(self, node: Node, shape: Sequence[Dim]) -> Element:
+        """Reads `node` as if it were broadcast to `shape`."""
+        own, ones = self.shape_of(node), []
+        if len(own) > len(shape):
+            raise ValueError(f"a tensor of rank {len(own)} cannot broadcast to rank {len(shape)}")
+        for dim, wanted in zip(own, shape[len(shape) - len(own) :], strict=True):
+            may_stretch = self.stretches and not self.same(dim, wanted)
+            ones.append(i64(dim).equal(1) if may_stretch else tirx.const(is_one(dim), "bool"))
+            self.require_equal(select(ones[-1], wanted, dim), wanted)
+
+        def read(at: Coords) -> Expr:
+            pairs = zip(ones, at[len(at) - len(own) :], strict=True)
+            return self.load(node, [select(one, 0, coord) for one, coord in pairs])
+
+        return read
+
+    # Lengths
+
+    def shape_of(self, node: Node) -> Shape:
+        return shape_of(node)
+
+    def know_lengths(self, root: Any) -> None:
+        """Takes every symbol in `root` for a length, which is never negative."""
+        for length in collect(root, tirx.Var):
+            if length not in self._lengths:
+                self._lengths.add(length)
+                self._analyzer.bind(length, tvm.ir.Range(i64(0), i64(MAX_AXIS_LENGTH)))
+
+    def simplify(self, length: Dim) -> Any:
         return length if isinstance(length, int) else static(self._analyzer.simplify(length))
 
-    def proves_equal(self, first: Dim, second: Dim) -> bool:
+    def proves(self, condition: Any) -> bool:
+        return is_constant(self.simplify(condition), 1)
+
+    def same(self, first: Dim, second: Dim) -> bool:
         one, other = i64(first), i64(second)
-        return equal(one, other) or bool(self._analyzer.can_prove_equal(one, other))
+        return equal(one, other) or is_constant(self.simplify(one - other), 0)
+
+    def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
+        """Of two lengths that may differ, the result has the simpler."""
+
+        def rank(dim: Dim) -> tuple[bool, ...]:
+            is_static = isinstance(dim, int)
+            narrow = is_one(dim), not is_static and self.proves(i64(dim) <= 1)
+            return *narrow, not is_static, not isinstance(dim, tirx.Var)
+
+        return [
+            min((shape[-back] for shape in shapes if len(shape) >= back), key=rank)
+            for back in range(max(map(len, shapes)), 0, -1)
+        ]
+
+    # Checks
 
     def require(self, condition: Expr | bool, problem: str, *quoted: Dim) -> None:
         """Raise ValueError unless a condition on lengths holds. Each `{}` quotes a length."""
@@ -103,45 +159,49 @@ class Graph:
         else:
             self.emit(self._check([guard]))
 
-    def require_equal(self, first: Dim, second: Dim, problem: str) -> None:
-        if not self.proves_equal(first, second):
-            self.require(i64(first).equal(i64(second)), problem, first, second)
+    def require_equal(self, first: Dim, second: Dim, problem: str = "") -> None:
+        if not self.same(first, second):
+            self.require(
+                i64(first).equal(i64(second)), problem or self.lengths_differ, first, second
+            )
 
-    def agree(
-        self, node: Node, shape: Sequence[Dim], problem: str = "lengths {} and {} must be equal"
-    ) -> Node:
+    def agree(self, node: Node, shape: Sequence[Dim], problem: str = "") -> Node:
         """`node`, with its lengths written as `shape`. A length of 1 stands in for no other."""
-        pairs = list(zip(shape_of(node), shape, strict=True))
-        if all(self.proves_equal(*pair) for pair in pairs):
+        if len(own := self.shape_of(node)) != len(shape):
+            raise ValueError(f"expected a tensor of rank {len(shape)}, not {len(own)}")
+        if all(map(self.same, own, shape)):
             return node
-        for own, wanted in pairs:
-            self.require_equal(own, wanted, problem)
-        return self.emit(rename_call(self.builder, node, shape))
+        for pair in zip(own, shape, strict=True):
+            self.require_equal(*pair, problem)
+        return self.emit(rename_call(self.builder, self.tensor(node), shape))
 
-    def aligned(self, nodes: Sequence[Node]) -> tuple[list[Node], Shape]:
+    def aligned(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Dim]]:
         """Tensors whose lengths provably broadcast, and the shape that they broadcast to."""
-        shapes = [shape_of(node) for node in nodes]
-        common = tuple(
-            min((x[-back] for x in shapes if len(x) >= back), key=_preference)
-            for back in range(max(map(len, shapes)), 0, -1)
-        )
+        common = self.broadcast(list(map(self.shape_of, nodes)))
         return [self.fit(node, common) for node in nodes], common
 
     def fit(self, node: Node, shape: Sequence[Dim]) -> Node:
-        """`node`, with lengths that provably broadcast to `shape`: only a static 1 stretches."""
-        pairs = zip(shape_of(node), shape[len(shape) - node.ty.ndim :], strict=True)
-        return self.agree(node, [own if is_one(own) else wanted for own, wanted in pairs])
+        """`node` as Relax can broadcast it to `shape`: each length is that one, or a static 1."""
+        own = self.shape_of(node)
+        wanted = [
+            x if is_one(x) else y for x, y in zip(own, shape[len(shape) - len(own) :], strict=True)
+        ]
+        if self.stretches and not all(map(self.same, own, wanted)):
+            return self.compute(wanted, self.reader(node, wanted))
+        return self.tensor(self.agree(node, wanted))
 
-    def branch(self, build: Callable[[], Node]) -> Node:
-        """The body of one side of an If, whose guards apply only when it is taken."""
+    # Functions
+
+    def branch(self, build: Callable[[], Sequence[Node]]) -> Any:
+        """One side of an If, which gives a tuple. Its guards apply only when it is taken."""
         outer = self._input_lengths, self._required, self._positions
         self._input_lengths, self._required = set(), list(self._required)
         self._positions = dict(self._positions)
         self.builder.begin_scope()
         self.builder._begin_binding_block()
         try:
-            result = self.builder.normalize(build())
-        finally:
+            result = self.builder.normalize(relax.Tuple(list(map(self.tensor, build()))))
+        finally:  # or TVM logs a warning about the open block
             block = self.builder._end_block()
             self.builder.end_scope()
             self._input_lengths, self._required, self._positions = outer
@@ -151,8 +211,7 @@ class Graph:
     def main(self, params: list[Node], attrs: dict[str, Any]) -> Iterator[None]:
         """The scope of the function `main`, which ends with `builder.emit_func_output`."""
         self._input_lengths = {x for p in params for x in shape_of(p) if isinstance(x, tirx.Var)}
-        for length in self._input_lengths:
-            self.know_length(length)
+        self.know_lengths(list(self._input_lengths))
         # A guard counts as an effect, so that nothing removes it.
         with self.builder.function("main", params, {**attrs, "relax.force_pure": True}):
             try:
@@ -192,5 +251,16 @@ def _lengths_in(guards: Sequence[Guard]) -> list[Any]:
     return collect([[holds, *failure.numbers] for holds, failure in guards], tirx.Var)
 
 
-def _preference(dim: Dim) -> tuple[bool, bool, bool]:
-    return is_one(dim), not isinstance(dim, int), not isinstance(dim, tirx.Var)
+def select(condition: Expr, first: Any, second: Any) -> Expr:
+    first, second = (i64(x) if isinstance(x, int) else x for x in (first, second))
+    if isinstance(condition, tirx.IntImm):
+        return first if int(condition) else second
+    return tirx.Select(condition, first, second)
+
+
+def pick(choice: Expr, options: Sequence[Any]) -> Expr:
+    """`options[choice]`."""
+    *others, picked = (i64(x) if isinstance(x, int) else x for x in options)
+    for number, option in enumerate(others):
+        picked = select(choice.equal(number), option, picked)
+    return picked

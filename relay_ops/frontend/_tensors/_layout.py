@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax, te
+from tvm import relax
 
 from topi.spec import Dim, product
-from topi.tir import Coords, Expr, all_of, guarded, i64, is_constant
+from topi.tir import Coords, Expr, all_of, guarded, i64, is_constant, unravel_index
 
 from ..._kernels import Pattern
 from ..._nodes import Node, shape_of
 from ._elementwise import full, scalar
-from ._graph import Graph, dtype_of
+from ._graph import Element, Graph, dtype_of, pick
 
 
 def _has(graph: Graph, a: Node, shape: Sequence[Dim]) -> bool:
-    return a.ty.ndim == len(shape) and all(map(graph.proves_equal, shape_of(a), shape))
+    return a.ty.ndim == len(shape) and all(map(graph.same, shape_of(a), shape))
 
 
 def is_empty(shape: Sequence[Dim]) -> bool:
@@ -25,8 +25,8 @@ def is_empty(shape: Sequence[Dim]) -> bool:
 def reshape(graph: Graph, a: Node, shape: Sequence[Dim]) -> Node:
     if _has(graph, a, shape):
         return a
-    problem = "{} elements cannot take a shape of {} elements"
-    graph.require_equal(product(shape_of(a)), product(shape), problem)
+    problem = "the new shape holds another number of elements ({}, not {})"
+    graph.require_equal(product(shape), product(shape_of(a)), problem)
     if is_empty(shape):
         return full(graph, shape, 0, dtype_of(a))
     return graph.emit(relax.op.reshape(a, relax.ShapeExpr([i64(dim) for dim in shape])))
@@ -45,29 +45,20 @@ def broadcast_to(graph: Graph, a: Node, shape: Sequence[Dim]) -> Node:
 
 
 def concat(graph: Graph, parts: Sequence[Node], axis: int) -> Node:
-    first, *others = [x for x in parts if not is_constant(shape_of(x)[axis], 0)] or parts[:1]
-    shape = list(shape_of(first))
-    agreed = [first]
-    for part in others:
-        shape[axis] = shape_of(part)[axis]
-        agreed.append(graph.agree(part, shape))
-    return graph.emit(relax.op.concat(agreed, axis)) if others else first
+    kept = [x for x in parts if not is_constant(shape_of(x)[axis], 0)] or parts[:1]
+    columns = zip(*map(shape_of, kept), strict=True)
+    common = [min(dims, key=lambda dim: not isinstance(dim, int)) for dims in columns]
+    agreed = [
+        graph.agree(x, [*common[:axis], shape_of(x)[axis], *common[axis + 1 :]]) for x in kept
+    ]
+    return graph.emit(relax.op.concat(agreed, axis)) if len(kept) > 1 else kept[0]
 
 
 def remap(
-    graph: Graph,
-    name: str,
-    a: Node,
-    shape: Sequence[Dim],
-    source: Callable[..., Coords],
-    *lengths: Any,
+    graph: Graph, name: str, a: Node, shape: Sequence[Dim], source: Callable[[Coords], Coords]
 ) -> Node:
-    """The elements of `a` at `source(coords, *lengths)`, which must lie inside it."""
-
-    def value(coords: Coords, tensor: te.Tensor, *given: Any) -> Expr:
-        return tensor(*source(coords, *given))
-
-    return graph.compute(name, shape, value, a, *lengths, pattern=Pattern.INJECTIVE)
+    """The elements of `a` at `source(coords)`, which must lie inside it."""
+    return graph.compute(shape, lambda at: graph.load(a, source(at)), name, Pattern.INJECTIVE)
 
 
 def pad(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], number: Any) -> Node:
@@ -78,15 +69,33 @@ def pad(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], number: Any) -
     shape = [graph.simplify(dim + x + y) for dim, (x, y) in zip(own, widths, strict=True)]
     if is_empty(own):
         return full(graph, shape, number, dtype_of(a))
-    padded = [axis for axis, pair in enumerate(widths) if not all(is_constant(x, 0) for x in pair)]
+    fill = scalar(graph, number, dtype_of(a))
+    return graph.compute(shape, padded(graph, a, widths, fill), "pad", Pattern.INJECTIVE)
 
-    def value(coords: Coords, tensor: te.Tensor, fill: te.Tensor, starts: Coords) -> Expr:
-        source = [coord - start for coord, start in zip(coords, starts, strict=True)]
-        inside = (x for k in padded for x in (source[k] >= 0, source[k] < tensor.shape[k]))
-        return guarded(all_of(inside), tensor(*source), fill())
 
-    arguments = a, scalar(graph, number, dtype_of(a)), [before for before, _ in widths]
-    return graph.compute("pad", shape, value, *arguments, pattern=Pattern.INJECTIVE)
+def padded(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], fill: Node) -> Element:
+    """The elements of `a` amid the one element of `fill`."""
+    own = graph.shape_of(a)
+    axes = [k for k, pair in enumerate(widths) if not all(graph.same(x, 0) for x in pair)]
+
+    def element(at: Coords) -> Expr:
+        source = [coord - i64(start) for coord, (start, _) in zip(at, widths, strict=True)]
+        inside = all_of(x for k in axes for x in (source[k] >= 0, source[k] < i64(own[k])))
+        outside = graph.load(fill, [i64(0)] * len(graph.shape_of(fill)))
+        return guarded(inside, graph.load(a, source), outside)
+
+    return element
+
+
+def nonzero(graph: Graph, mask: Node, axis: int) -> Node:
+    """The coordinates of a mask's true elements, with those of each along `axis` of the result."""
+    flat, own = graph.positions(mask), shape_of(mask)
+
+    def coordinate(at: Coords) -> Expr:
+        return pick(at[axis], unravel_index(graph.load(flat, [at[1 - axis]]), own) or [0])
+
+    shape = [*shape_of(flat), len(own)]
+    return graph.compute(shape if axis else shape[::-1], coordinate, "nonzero", Pattern.INJECTIVE)
 
 
 def windows(graph: Graph, a: Node, axis: int, size: Dim, step: Dim, dilation: int = 1) -> Node:
@@ -96,9 +105,9 @@ def windows(graph: Graph, a: Node, axis: int, size: Dim, step: Dim, dilation: in
     graph.require(i64(span) <= i64(shape[axis]), problem, span, shape[axis])
     shape[axis] = graph.simplify((i64(shape[axis]) - span) // step + 1)
 
-    def source(coords: Coords, stride: Dim) -> Coords:
+    def source(coords: Coords) -> Coords:
         *place, offset = coords
-        place[axis] = place[axis] * stride + offset * dilation
+        place[axis] = place[axis] * i64(step) + offset * dilation
         return place
 
-    return remap(graph, "windows", a, [*shape, size], source, step)
+    return remap(graph, "windows", a, [*shape, size], source)

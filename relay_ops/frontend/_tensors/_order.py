@@ -1,30 +1,32 @@
 """Positions by order. NaN sorts after every number."""
 
-from tvm import relax, te, tirx
+from tvm import te, tirx
 
 from topi import compute
-from topi.spec import product
-from topi.tir import Buffer, Code, Expr, unravel_index
+from topi.spec import accumulator, product
+from topi.tir import Buffer, Code, Coords, Expr, unravel_index
 
-from ..._kernels import emit_helper
+from ..._kernels import Pattern, emit_helper
 from ..._nodes import Node, shape_of
-from ._elementwise import arange, pointwise
-from ._graph import Graph
+from ._elementwise import cast, pointwise
+from ._formulas import is_nan
+from ._graph import Graph, dtype_of, select
 from ._layout import reshape
-from ._reductions import sort_keys
+from ._reductions import folded
 
 
-def arg_extreme(graph: Graph, kind: str, a: Node, axis: int) -> Node:
-    """The position of the first "max" or "min" along `axis`, or of the first NaN."""
+def arg_extreme(graph: Graph, kind: str, a: Node, axis: int, last: bool = False) -> Node:
+    """The position of the first or the last "max" or "min" along `axis`, where a NaN wins."""
+    shape = shape_of(a)
+    a = cast(graph, a, "uint8" if dtype_of(a) == "bool" else accumulator(dtype_of(a)))
+    best = graph.reader(folded(graph, kind, a, [axis], keep=True), shape)
 
-    def candidate(key: Expr, best: Expr, position: Expr) -> Expr:
-        return tirx.Select(key.equal(best), position, tirx.max_value("int64"))
+    def candidate(at: Coords) -> Expr:
+        wins = tirx.any(graph.load(a, at).equal(best(at)), is_nan(graph.load(a, at)))
+        return select(wins, at[axis], 0 if last else shape[axis])
 
-    keys, shape = sort_keys(graph, a, kind == "max"), shape_of(a)
-    best = graph.emit(getattr(relax.op, kind)(keys, [axis], keepdims=True))
-    positions = arange(graph, [shape[axis], *[1] * (len(shape) - axis - 1)])
-    hits = pointwise(graph, "candidates", candidate, keys, best, positions)
-    return graph.emit(relax.op.min(hits, [axis]))
+    hits = graph.compute(shape, candidate, "candidates", Pattern.BROADCAST)
+    return folded(graph, "max" if last else "min", hits, [axis])
 
 
 def search_sorted(graph: Graph, ordered: Node, values: Node, right: bool) -> Node:
@@ -46,5 +48,6 @@ def search_sorted(graph: Graph, ordered: Node, values: Node, right: bool) -> Nod
 
     shape, batch = shape_of(values), shape_of(ordered)[:-1]
     wanted = reshape(graph, values, [*batch, shape[-1] if batch else product(shape)])
-    found = emit_helper(graph.builder, search, sort_keys(graph, ordered), sort_keys(graph, wanted))
+    keys = (pointwise(graph, "sort_key", compute.sort_key, x) for x in (ordered, wanted))
+    found = emit_helper(graph.builder, search, *keys)
     return reshape(graph, found, shape)

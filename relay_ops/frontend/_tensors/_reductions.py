@@ -1,16 +1,16 @@
-"""Reductions. Each drops its axes."""
+"""Reductions. Sums and means follow PyTorch, which keeps wide totals."""
 
 from collections.abc import Sequence
 
-from tvm import relax, tirx
+from tvm import relax, te
 
-from topi.spec import is_float, product
-from topi.tir import Expr, i64
-from topi.tir import dtype_of as type_of
+from topi.compute import reducer
+from topi.spec import accumulator, is_float, product
+from topi.tir import Expr, i64, identity
 
+from ..._kernels import Pattern
 from ..._nodes import Node, shape_of
-from ._elementwise import apply, cast, full, pointwise, scalar, wide_type
-from ._formulas import bits_of, is_nan
+from ._elementwise import apply, cast, full, scalar, wide_type
 from ._graph import Graph, dtype_of
 from ._layout import is_empty
 
@@ -41,37 +41,27 @@ def mean(graph: Graph, a: Node, axes: Sequence[int]) -> Node:
     return cast(graph, apply(graph, "divide", total, count), dtype_of(a))
 
 
-def _flip_negatives(bits: Expr) -> Expr:
-    """From sign and magnitude to an integer that sorts as the float does, and back."""
-    return tirx.Select(bits < 0, -(bits & tirx.max_value(type_of(bits))), bits)
+def folded(graph: Graph, combiner: str, a: Node, axes: Sequence[int], keep: bool = False) -> Node:
+    """The "max", "min" or "mul", in which a NaN wins and integers wrap.
 
-
-def sort_keys(graph: Graph, a: Node, nan_is_largest: bool = True) -> Node:
-    """Integers in the order of `a`, with both zeros equal."""
-
-    def key(x: Expr) -> Expr:
-        bits = bits_of(x)
-        most = tirx.max_value(type_of(bits))
-        return tirx.Select(is_nan(x), most if nan_is_largest else -most, _flip_negatives(bits))
-
-    dtype = dtype_of(a)
-    if not is_float(dtype):
-        return cast(graph, a, "uint8") if dtype == "bool" else a
-    return pointwise(graph, "sort_keys", key, cast(graph, a, wide_type(dtype)))
-
-
-def extreme(graph: Graph, kind: str, a: Node, axes: Sequence[int]) -> Node:
-    """The "max" or the "min": NaN if there is one. An empty axis gives an unspecified value.
-
-    TVM's own start from the largest finite float and skip NaN, so this one reduces integer keys.
+    TVM's own start from the largest finite float, and skip NaN. With `keep`, the axes stay as 1s.
     """
+    own, dtype = shape_of(a), dtype_of(a)
+    shape = [1 if k in axes else dim for k, dim in enumerate(own) if keep or k not in axes]
     if not axes:
         return a
-    best = graph.emit(getattr(relax.op, kind)(sort_keys(graph, a, kind == "max"), list(axes)))
-    if is_float(dtype := dtype_of(a)):
-        wide = wide_type(dtype)
-        best = pointwise(graph, kind, lambda x: tirx.reinterpret(wide, _flip_negatives(x)), best)
-    return cast(graph, best, dtype)
+    if is_empty([own[axis] for axis in axes]):
+        return graph.compute(shape, lambda at: identity(combiner, dtype))
+    wide = cast(graph, a, accumulator(dtype))
+    over = {axis: te.reduce_axis((i64(0), i64(own[axis]))) for axis in axes}
+
+    def total(*at: Expr) -> Expr:
+        rest = iter(x for k, x in enumerate(at) if not (keep and k in axes))
+        source = [over[k].var if k in axes else next(rest) for k in range(len(own))]
+        return reducer(combiner)(graph.load(wide, source), list(over.values()))
+
+    result = graph.kernel(te.compute(list(map(i64, shape)), total, combiner), Pattern.REDUCTION)
+    return cast(graph, result, dtype)
 
 
 def require_members(graph: Graph, a: Node, axes: Sequence[int]) -> None:

@@ -2,26 +2,27 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from itertools import product as combinations
-from operator import add, mul
+from operator import add
 from typing import Any, NamedTuple
 
-from tvm import te, tirx
+from tvm import tirx
 
-from topi.spec import is_float, product
-from topi.tir import Coords, Expr, all_of, constant, i64, position, ravel_index
+from topi.spec import Dim, is_float, product
+from topi.tir import Coords, Expr, any_of, constant, i64, position, ravel_index
 from topi.tir import dtype_of as type_of
 
-from ..._kernels import Pattern
+from ..._kernels import PREFIX, Pattern
 from ..._nodes import Node, shape_of
 from ._elementwise import cast, wide_type
 from ._formulas import is_nan
-from ._graph import Graph, dtype_of
+from ._graph import Graph, dtype_of, pick
 from ._layout import reshape
 
 _TAPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _PADDINGS = ("zeros", "border", "reflection")
 _CUBIC_SLOPE = -0.75
+# Above any weight, this marks a slot with no neighbour. 0 would not do: its pixel may be infinite.
+_UNUSED = 4
 
 
 class Sampling(NamedTuple):
@@ -39,54 +40,86 @@ def grid_sample(graph: Graph, image: Node, grid: Node, how: Sampling) -> Node:
     counts = shape_of(grid)[1:-1]
     graph.require(i64(product(sizes)) > 0, "the image is empty")
     grid = graph.agree(grid, [batch, *counts, len(sizes)])
-    real = wide_type(dtype_of(grid))
     count, area = (graph.simplify(product(x)) for x in (counts, sizes))
-    points = cast(graph, reshape(graph, grid, [batch, count, len(sizes)]), real)
-    # Narrow offsets fill a vector as the pixels do.
-    narrow = "int32" if isinstance(area, int) and area < 2**31 else "int64"
-    taps = list(combinations(_TAPS[how.mode], repeat=len(sizes)))
+    points = reshape(graph, grid, [batch, count, len(sizes)])
+    windows = _Windows(graph, cast(graph, points, wide_type(dtype_of(grid))), sizes, how)
+    starts, weights = windows.starts(), windows.weights()
+    pixels = reshape(graph, image, [batch, channels, area])
+    wide = wide_type(dtype if is_float(dtype) else dtype_of(grid))
 
-    def place(at: Coords, given: te.Tensor, lengths: Coords) -> Expr:
-        pick = [tirx.Select(at[0].equal(k), i64(n), i64(0)) for k, n in enumerate(lengths[::-1])]
-        return _pixel(given(at[1], at[2], at[0]), reduce(add, pick), how)
+    def blended(at: Coords, axis: int, offset: Expr) -> Expr:
+        """Over the window's axes from `axis` on."""
+        if axis == len(sizes):
+            return graph.load(pixels, [*at[:2], offset])
+        terms = []
+        for slot in range(len(_TAPS[how.mode])):
+            inside = tirx.min(i64(slot), i64(sizes[axis]) - 1) if slot else i64(0)
+            step = inside * i64(product(sizes[axis + 1 :]))
+            weight = graph.load(weights, [i64(axis), i64(slot), at[0], at[2]])
+            term = blended(at, axis + 1, offset + step)
+            term = term if how.mode == "nearest" else term.astype(wide) * weight.astype(wide)
+            terms.append(tirx.Select(weight.equal(_real(_UNUSED, weight)), _real(0, term), term))
+        return reduce(add, terms)
 
-    shape = [len(sizes), batch, count]
-    places = graph.compute("place", shape, place, points, sizes, pattern=Pattern.OPAQUE)
+    def element(at: Coords) -> Expr:
+        start = graph.load(starts, [at[0], at[2]])
+        return blended(at, 0, position(start, area, "fast", "grid_sample", "the image"))
 
-    def offset(at: Coords, found: te.Tensor, lengths: Coords, tap: Sequence[int]) -> Expr:
-        """In the flattened image, or -1 for a zero."""
-        first = [tirx.floor(found(len(tap) - 1 - k, *at)) for k in range(len(tap))]
-        moved = [_padded(x + int(k), n, how) for x, k, n in zip(first, tap, lengths, strict=True)]
-        pairs = list(zip(moved, lengths, strict=True))
-        inside = all_of(tirx.all(x >= 0, x < _real(n, x), tirx.Not(is_nan(x))) for x, n in pairs)
-        whole = [tirx.min(i64(tirx.Select(inside, x, _real(0, x))), i64(n) - 1) for x, n in pairs]
-        return tirx.Select(inside, ravel_index(whole, lengths), i64(-1)).astype(narrow)
-
-    def weight(at: Coords, found: te.Tensor, tap: Sequence[int]) -> Expr:
-        along = (found(len(tap) - 1 - k, *at) for k in range(len(tap)))
-        return reduce(mul, (_weight(x, int(k), how) for x, k in zip(along, tap, strict=True)))
-
-    def pixel(at: Coords, pixels: te.Tensor, offsets: te.Tensor) -> Expr:
-        flat = offsets(at[0], at[2])
-        inside = position(tirx.max(flat, 0), pixels.shape[2], "fast", "grid_sample", "the image")
-        return tirx.Select(flat >= 0, pixels(*at[:2], inside), constant(0, dtype))
-
-    def blend(at: Coords, pixels: te.Tensor, *tables: te.Tensor) -> Expr:
-        values = [pixel(at, pixels, offsets) for offsets in tables[: len(taps)]]
-        if how.mode == "nearest":
-            return values[0]
-        wide = wide_type(dtype) if is_float(dtype) else real
-        pairs = zip(values, tables[len(taps) :], strict=True)
-        return reduce(add, (x.astype(wide) * y(at[0], at[2]).astype(wide) for x, y in pairs))
-
-    def table(name: str, value: Any, *arguments: Any) -> Node:
-        return graph.compute(name, shape[1:], value, places, *arguments, pattern=Pattern.OPAQUE)
-
-    tables = [table("offset", offset, sizes, tap) for tap in taps]
-    tables += [table("weight", weight, tap) for tap in taps if how.mode != "nearest"]
-    flat, shape = reshape(graph, image, [batch, channels, area]), [batch, channels, count]
-    result = graph.compute("grid_sample", shape, blend, flat, *tables, pattern=Pattern.INJECTIVE)
+    result = graph.compute(
+        [batch, channels, count], element, f"{PREFIX}_grid_sample", Pattern.INJECTIVE
+    )
     return reshape(graph, cast(graph, result, dtype), [batch, channels, *counts])
+
+
+class _Windows:
+    """A point's neighbours lie in one window inside the image, so one offset finds them all."""
+
+    def __init__(self, graph: Graph, points: Node, sizes: Sequence[Dim], how: Sampling) -> None:
+        self._graph, self._sizes, self._how, self._taps = graph, sizes, how, _TAPS[how.mode]
+        self._points = shape_of(points)[:2]
+
+        def place(at: Coords) -> Expr:
+            return _pixel(
+                graph.load(points, [*at[1:], len(sizes) - 1 - at[0]]), pick(at[0], sizes), how
+            )
+
+        self._places = graph.compute([len(sizes), *self._points], place, "places", Pattern.OPAQUE)
+
+    def starts(self) -> Node:
+        """Where each window starts in the flattened image."""
+
+        def start(at: Coords) -> Expr:
+            firsts = []
+            for axis, size in enumerate(map(i64, self._sizes)):
+                _, first = self._neighbours(self._graph.load(self._places, [i64(axis), *at]), size)
+                # The float may have been rounded up, on an axis of many millions.
+                firsts.append(tirx.max(tirx.min(i64(first), size - len(self._taps)), 0))
+            return ravel_index(firsts, self._sizes)
+
+        return self._graph.compute(self._points, start, "starts", Pattern.OPAQUE)
+
+    def weights(self) -> Node:
+        """For each axis and each slot of a window. One may hold no neighbour."""
+
+        def weight(at: Coords) -> Expr:
+            x, size = self._graph.load(self._places, [at[0], *at[2:]]), pick(at[0], self._sizes)
+            neighbours, first = self._neighbours(x, size)
+            here, zero = first + _real(at[1], x), _real(0, x)
+            holds = [tirx.all(y.equal(here), here < _real(size, x)) for y in neighbours]
+            parts = zip(holds, self._taps, strict=True)
+            total = reduce(add, (tirx.Select(y, _weight(x, k, self._how), zero) for y, k in parts))
+            unused = _real(_UNUSED, x)
+            unused = unused if self._how.mode == "nearest" else tirx.Select(is_nan(x), x, unused)
+            return tirx.Select(any_of(holds), total, unused)
+
+        shape = [len(self._sizes), len(self._taps), *self._points]
+        return self._graph.compute(shape, weight, "weights", Pattern.OPAQUE)
+
+    def _neighbours(self, x: Expr, size: Expr) -> tuple[list[Expr], Expr]:
+        """Their places on one axis, and where the window starts."""
+        found = [_padded(tirx.floor(x) + tap, size, self._how) for tap in self._taps]
+        first = tirx.min(reduce(tirx.min, found), _real(size - len(self._taps), x))
+        return found, tirx.Select(is_nan(x), _real(0, x), tirx.max(first, _real(0, x)))
 
 
 def _real(number: Any, like: Expr) -> Expr:
@@ -117,6 +150,8 @@ def _padded(x: Expr, length: Expr, how: Sampling) -> Expr:
 
 
 def _weight(x: Expr, tap: int, how: Sampling) -> Expr:
+    if how.mode == "nearest":
+        return _real(1, x)
     beyond = x - tirx.floor(x)
     distance = beyond - tap if tap <= 0 else tap - beyond
     if how.mode == "linear":

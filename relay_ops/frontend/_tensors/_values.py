@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tvm import te, tirx
+from tvm import tirx
 
 from topi.spec import is_float
 from topi.tir import Coords, Expr, i64
@@ -22,16 +22,17 @@ def item(graph: Graph, a: Node, is_length: bool = False) -> Expr:
     wide = reshape(graph, cast(graph, a, "float64" if is_float(dtype) else "int64"), [1])
     if is_length or dtype == "bool":
         length: Any = lengths_of(graph.builder, wide)[0]
-        graph.know_length(length)
+        graph.know_lengths(length)
         return length > 0 if dtype == "bool" else length
 
-    def parts(coords: Coords, tensor: te.Tensor) -> Expr:
-        bits = bits_of(tensor(0)) if is_float(dtype) else tensor(0)
+    def parts(coords: Coords) -> Expr:
+        value = graph.load(wide, [i64(0)])
+        bits = bits_of(value) if is_float(dtype) else value
         high = tirx.max((bits >> 32) * (2 * coords[0] - 3), 0)
         return tirx.Select(coords[0].equal(0), bits & i64(2**32 - 1), high)
 
     # Only lengths reach the host, so any 64 bits travel as three small, non-negative parts.
-    vector = graph.compute("parts", [3], parts, wide, pattern=Pattern.INJECTIVE)
+    vector = graph.compute([3], parts, "parts", Pattern.INJECTIVE)
     low, below, above = map(i64, lengths_of(graph.builder, vector))
     bits = (above - below) * i64(2**32) + low
     return tirx.reinterpret("float64", bits) if is_float(dtype) else bits

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from topi import spec
 from topi.spec import Dim, product
-from topi.tir import Coords, Expr, i64, is_constant, unravel_index
+from topi.tir import i64, is_constant
 
 from ... import _operators as ours
-from ..._kernels import Pattern
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
 from ._context import Context
@@ -54,7 +53,7 @@ def _bounds(context: Context, length: Dim, start: Any, end: Any, step: Dim) -> s
     if not isinstance(step, int):
         raise NotImplementedError("a slice's step must be static")
     start = None if start is None or is_constant(start, 0) else start
-    if end is not None and (is_constant(end, _TO_THE_END) or context.proves_equal(end, length)):
+    if end is not None and (is_constant(end, _TO_THE_END) or context.same(end, length)):
         end = None
     return None if start is end is None and step == 1 else slice(start, end, step)
 
@@ -198,17 +197,7 @@ def _index_fill(context: Context, a: Node, axis: int, index: Node, value: Any) -
 
 @converts("nonzero")
 def _nonzero(context: Context, a: Node) -> Node:
-    positions, shape = context.positions(tensors.cast(context, a, "bool")), shape_of(a)
-
-    def coordinate(at: Coords, flat: te.Tensor, lengths: Sequence[Dim]) -> Expr:
-        chosen = i64(0)
-        for axis, coord in enumerate(unravel_index(flat(at[0]), lengths)):
-            chosen = tirx.Select(at[1].equal(axis), coord, chosen)
-        return chosen
-
-    lengths = [*shape_of(positions), len(shape)]
-    arguments = positions, list(shape)
-    return context.compute("nonzero", lengths, coordinate, *arguments, pattern=Pattern.INJECTIVE)
+    return tensors.nonzero(context, tensors.cast(context, a, "bool"), 1)
 
 
 def _masked(context: Context, a: Node, mask: Node) -> tuple[Node, Node]:
@@ -238,7 +227,7 @@ def _repeat_interleave(context: Context, counts: Node, *, output_size: Dim | Non
     """Each position of `counts`, as many times as its count."""
     wide = tensors.cast(context, counts, "int64")
     is_negative = tensors.apply(context, "signbit", wide)
-    has_negative = tensors.item(context, tensors.extreme(context, "max", is_negative, [0]))
+    has_negative = tensors.item(context, tensors.folded(context, "max", is_negative, [0]))
     context.require(tirx.Not(has_negative), "a count is negative")
     total = tensors.item(context, tensors.reduce(context, "sum", wide, [0]), is_length=True)
     if output_size is not None:

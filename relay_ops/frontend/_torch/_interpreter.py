@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from tvm import relax
 
-from ..._lengths import shaped
 from .. import _tensors as tensors
 from ._context import Context, own_copy, type_name
 from ._private import OpOverload, pytree
@@ -115,13 +114,13 @@ class Interpreter:
             context.symbols = outer
             if any(result is _REFUSED for result in results):
                 raise NotImplementedError("a branch is refused")
-            return relax.Tuple([context.as_tensor(self._in_graph(x)) for x in results])
+            return [context.as_tensor(self._in_graph(x)) for x in results]
 
         condition = tensors.reshape(context, context.operand(test, "bool"), ())
         sides = [context.branch(partial(side, module)) for module in branches]
         results = context.fields(relax.If(condition, *sides))
         return [
-            shaped(context.builder, x) if isinstance(y, torch.Tensor) else tensors.item(context, x)
+            x if isinstance(y, torch.Tensor) else tensors.item(context, x)
             for x, y in zip(results, node.meta["val"], strict=True)
         ]
 

@@ -135,7 +135,7 @@ def _max_pool(rank: int, context: Context, a: Node, *options: Any) -> list[Node]
     least = -float("inf") if is_float(context.dtype) else tirx.min_value(context.dtype).value
     windows = pooling.windows(a, least, pooling.padding)
     inner, shape = pooling.inner(windows), shape_of(windows)
-    best = tensors.extreme(context, "max", windows, inner)
+    best = tensors.folded(context, "max", windows, inner)
 
     # The first position in each window, among those inside the input, that holds the maximum.
     count = context.simplify(product(pooling.lengths))
@@ -146,7 +146,7 @@ def _max_pool(rank: int, context: Context, a: Node, *options: Any) -> list[Node]
     wins = tensors.apply(context, "bitwise_or", is_equal, tensors.apply(context, "isnan", windows))
     places = pooling.windows(flat, beyond, pooling.padding)
     hits = tensors.where(context, wins, places, context.operand(beyond, "int64"))
-    return [best, tensors.extreme(context, "min", hits, inner)]
+    return [best, tensors.folded(context, "min", hits, inner)]
 
 
 def _average_pool(rank: int, context: Context, a: Node, *options: Any) -> Node:

@@ -37,7 +37,7 @@ def _total(kind: str, context: Context, a: Node, dims: Axes = None, keepdim: boo
 
 def _extreme(kind: str, context: Context, a: Node, dims: Axes = None, keep: bool = False) -> Node:
     tensors.require_members(context, a, axes := _axes(a, dims))
-    return _kept(context, tensors.extreme(context, kind, a, axes), a, axes, keep)
+    return _kept(context, tensors.folded(context, kind, a, axes), a, axes, keep)
 
 
 def _position(kind: str, context: Context, a: Node, axis: int | None, keepdim: bool) -> Node:
@@ -69,7 +69,7 @@ def _flat(context: Context, a: Node) -> Node:
 @converts("any any.dim any.dims")
 def _any(context: Context, a: Node, dims: Axes = None, keepdim: bool = False) -> Node:
     axes = [] if isinstance(dims, Sequence) and not dims else _axes(a, dims)
-    found = tensors.extreme(context, "max", tensors.cast(context, a, "bool"), axes)
+    found = tensors.folded(context, "max", tensors.cast(context, a, "bool"), axes)
     return tensors.cast(context, _kept(context, found, a, axes, keepdim), context.dtype)
 
 

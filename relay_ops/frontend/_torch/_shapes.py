@@ -9,6 +9,7 @@ from topi.spec import Dim, is_float, is_one
 from topi.tir import Coords, i64, is_constant
 
 from ... import _operators as ours
+from ..._kernels import Pattern
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
 from ._context import Context
@@ -164,8 +165,8 @@ def _as_strided(
 
     start = 0 if offset is None else offset
 
-    def flat(coords: Coords, steps: Sequence[Dim], first: Dim) -> Any:
-        return sum((x * step for x, step in zip(coords, steps, strict=True)), i64(first))
+    def flat(coords: Coords) -> Any:
+        return sum((x * i64(step) for x, step in zip(coords, strides, strict=True)), i64(start))
 
-    positions = context.compute("strided", shape, flat, list(strides), start)
+    positions = context.compute(shape, flat, "strided", Pattern.BROADCAST)
     return context.emit(ours.take(a, positions, None, "strict"))
