@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
 import signal
 import stat
 import struct
+import subprocess
+import sys
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,7 +25,7 @@ from schedules.machine import ARCHITECTURE, cpu_features
 from takeput.models import _library, _model, _verify, draft_of
 
 from .support.levels import assert_same, module_of, n
-from .support.processes import python, run_python
+from .support.processes import ROOT, python, run_python
 
 A, op = np.array, relax.op
 MASKED = """<ir_version: 10, opset_import: ["": 20]>
@@ -245,3 +249,24 @@ model.save({str(tmp_path / "second.so")!r})
 """
     assert run_python(script) == "3999999.0 True\n"
     assert (tmp_path / "second.so").read_bytes() == first.read_bytes()
+
+
+def test_the_manuals_program_in_c_runs_a_saved_model(tmp_path):
+    table = np.arange(2000 * 256, dtype="f4").reshape(2000, 256)
+    body = lambda _, ids: op.sum(relay_ops.take(table, ids, 0, "raise"), 1)  # noqa: E731
+    takeput.compile(module_of(body, ([n], "int64"))).save(tmp_path / "model.so")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    script = re.search(
+        r"## From C\n.*?```sh\n(.*?)```", (ROOT / "docs/models.md").read_text(), re.S
+    )
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    run = partial(
+        subprocess.run, cwd=tmp_path, env=os.environ | path, capture_output=True, text=True
+    )
+    built = run(["sh", "-ec", script[1]])
+    assert (built.returncode, built.stderr, len(built.stdout.split())) == (0, "", 3)
+    ids = np.arange(5000) % 200  # enough for threads
+    found = run(["./run_model", "./model.so", *map(str, ids)]).stdout.split()
+    np.testing.assert_allclose(np.float32(found), table[ids].sum(1), rtol=1e-6)
+    refused = run(["./run_model", "./model.so", "2000"])
+    assert refused.returncode == 1 and refused.stderr.startswith("IndexError: take: index 2000")

@@ -103,6 +103,22 @@ def test_reshapes_anywhere_leave_no_division(steps):
     assert model.manifest.fresh_outputs == (True, True, True, True)
 
 
+@pytest.mark.parametrize("target", ["llvm", pytest.param("cuda-forward", marks=sample)])
+def test_joined_lookups_are_written_once(target, steps, rng):
+    def body(builder, table, i, other):
+        rows = [relay_ops.take(table, relay_ops.index(i, np.s_[:, k]), 0, "raise") for k in (0, 1)]
+        return op.concat([rows[0], other, rows[1]], -1)
+
+    module = module_of(body, ([9, 36], "float32"), ([n, 2], "int64"), ([n, 36], "float32"))
+    run, table = compile_module(module, target, fresh=True), rng.random((9, 36), "f4")
+    assert len(steps) == 3 and len({stage.target.source for _, stage in steps}) == 1
+    for count in 0, 3, 30_000 if target == "llvm" else 300:
+        i, other = rng.integers(0, 9, (count, 2)), rng.random((count, 36), "f4")
+        assert_same(run(table, i, other), np.hstack([table[i[:, 0]], other, table[i[:, 1]]]))
+    with pytest.raises(IndexError, match="index 9"):
+        run(table, np.array([[0, 9]]), other[:1])
+
+
 def test_no_result_is_a_view_of_an_input_a_weight_or_another_result():
     def body(builder, x):
         made = builder.emit(op.negative(x))

@@ -1,4 +1,4 @@
-"""Turns TVM's own gathers, scatters, sorts and scans into ours."""
+"""Turns TVM's own gathers, scatters, sorts, scans and reshapes into kernels of ours."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,8 +7,9 @@ from typing import Any
 import tvm
 from tvm import relax, te
 
+from topi.compute import extern
 from topi.spec import is_one
-from topi.tir import is_call
+from topi.tir import POSITION, Buffer, Code, calls, equal, i64, is_call
 
 from .. import _operators as ours
 from .._kernels import Pattern
@@ -89,10 +90,38 @@ def _permute(builder: relax.BlockBuilder, call: CallNode) -> Node:
     return (_reshape if moved == sorted(moved) else call.op.get_attr("FLegalize"))(builder, call)
 
 
+def _concat(builder: relax.BlockBuilder, call: CallNode) -> Node:
+    """Gathers of one shape are written straight into their places."""
+    parts, axis = list(getattr(call.args[0], "fields", ())), call.attrs.axis
+    makers = (builder.lookup_binding(x) for x in parts if isinstance(x, relax.DataflowVar))
+    kernels = (builder.get()[x.args[0]] for x in makers if is_call(x, CALL_TIR))
+    is_stack = axis is not None and all(equal(x.ty, parts[0].ty) for x in parts)
+    if not is_stack or not any(calls(kernel.body, POSITION) for kernel in kernels):
+        return call.op.get_attr("FLegalize")(builder, call)
+    attrs = {"op_pattern": int(Pattern.REDUCTION)}  # which takes in its producers alone
+    stack = builder.call_te(
+        _stack, parts, int(axis) % call.ty.ndim, primfunc_name_hint="stack", primfunc_attrs=attrs
+    )
+    return reshape_call(builder, builder.emit(stack), shape_of(call))
+
+
+def _stack(parts: Sequence[te.Tensor], axis: int) -> te.Tensor:
+    shape = list(parts[0].shape)
+
+    def write(code: Code, stacked: Buffer) -> None:
+        for number, part in enumerate(parts):
+            with code.grid(shape) as at:
+                code.store(stacked, [*at[:axis], i64(number), *at[axis:]], part(*at))
+
+    output = [*shape[:axis], len(parts), *shape[axis:]], str(parts[0].dtype)
+    return extern("stack", [output], write)[0]
+
+
 RESHAPES = ("relax.reshape", "relax.flatten", "relax.squeeze", "relax.expand_dims")
 _CONVERTERS: dict[str, Callable[[Any, Any], Node]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     "relax.permute_dims": _permute,
+    "relax.concat": _concat,
     "relax.cumsum": partial(_running, "add"),
     "relax.cumprod": partial(_running, "mul"),
     "relax.sort": lambda builder, x: _sort(builder, x)[0],
