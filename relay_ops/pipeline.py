@@ -77,7 +77,7 @@ def lower(
         passes.CanonicalizeBindings(),
         passes.DeadCodeElimination(),  # or a table that is dequantised for nobody is folded
         fold_constants,
-        *([legalize_products] if on_cpu else []),
+        *([legalize_products()] if on_cpu else []),
         passes.DeadCodeElimination(),
         make_views(after_fusion=False),
         transform.FuseKernels(),

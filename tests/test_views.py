@@ -162,7 +162,7 @@ def repeated(x):
 
 
 PRODUCTS = {
-    "heads": lambda q, k: q @ repeated(k).transpose(-1, -2),
+    "heads": lambda q, k: q @ repeated(k).transpose(-1, -2) @ repeated(k),
     "a slice": lambda q, k: q[:, :2] @ k[:, :, 1:].mT,
     "left": lambda q, k: k.mT @ k,
     "attention": lambda q, k: functional.scaled_dot_product_attention(q, *[repeated(k)] * 2),

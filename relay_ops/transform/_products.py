@@ -1,8 +1,6 @@
 """Lets a matrix product read a transposed, sliced or repeated operand where it lies."""
 
 from collections.abc import Sequence
-from functools import partial
-from typing import Any
 
 import tvm
 from tvm import relax, te
@@ -18,16 +16,15 @@ from ._moves import DIVISIONS, Move
 MATMUL = "relax.matmul"
 
 
-@tvm.transform.module_pass(opt_level=0, name="takeput.LegalizeProducts")
-def legalize_products(module: tvm.IRModule, context: Any) -> tvm.IRModule:
+def legalize_products() -> tvm.transform.Pass:
     """All other operators must be kernels already, and constants folded."""
-    return relax.transform.LegalizeOps({MATMUL: partial(_product, module)})(module)
+    return relax.transform.LegalizeOps({MATMUL: _product})
 
 
-def _product(module: tvm.IRModule, builder: Builder, call: CallNode) -> Node:
+def _product(builder: Builder, call: CallNode) -> Node:
     is_plain = all(has_shape(x) and x.ty.ndim >= 2 and 0 not in shape_of(x) for x in call.args)
     dtype = str(call.ty.dtype)
-    chains = [_moves(module, builder, x) for x in call.args] if is_plain and is_float(dtype) else []
+    chains = [_moves(builder, x) for x in call.args] if is_plain and is_float(dtype) else []
     if not any(chains):
         return call.op.get_attr("FLegalize")(builder, call)
     tensors = Placeholders(builder)
@@ -57,11 +54,13 @@ def _place(moves: Sequence[Move], coords: Coords) -> list[Expr]:
     return list(map(simplify, coords))
 
 
-def _moves(module: tvm.IRModule, builder: Builder, operand: Node) -> list[Move]:
-    """The kernels that the product takes over, from the last back. Within its block, no write in
-    place can come between them and the product."""
+def _moves(builder: Builder, operand: Node) -> list[Move]:
+    """The kernels that the product takes over, from the last back.
+
+    They are in its own block, where no write in place can come between them and the product.
+    """
     moves: list[Move] = []
-    node, worthwhile = operand, 0
+    module, node, worthwhile = builder.get(), operand, 0
     while isinstance(node, relax.DataflowVar):
         call = builder.lookup_binding(node)
         if not (move := Move.of(call, module.__getitem__)) or collect(move.value, tvm.ir.Call):

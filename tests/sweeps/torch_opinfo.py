@@ -82,6 +82,12 @@ def _topk(a, *args, **kwargs):
     return values, a.gather(args[1] if len(args) > 1 else -1, positions)
 
 
+def _kthvalue(a, k, dim=-1, keepdim=False):
+    """Likewise."""
+    values, positions = torch.kthvalue(a, k, dim, keepdim)
+    return values, a.gather(dim, positions if keepdim or not a.ndim else positions.unsqueeze(dim))
+
+
 def _sort(a, dim=-1, descending=False, stable=False):
     """Likewise, unless it is asked to be stable."""
     values, positions = torch.sort(a, dim=dim, descending=descending, stable=stable)
@@ -106,7 +112,9 @@ def cases(name, variant, count, seed=0):
     found = []
     for number, sample in samples:
         leaves, structure = pytree.tree_flatten(((sample.input, *sample.args), sample.kwargs))
-        function = {"topk": _topk, "argsort": _sort, "sort": _sort}.get(name, entry.op)
+        function = {"topk": _topk, "kthvalue": _kthvalue, "argsort": _sort, "sort": _sort}.get(
+            name, entry.op
+        )
         case = Case(f"{name} {variant} #{number}", function, list(map(_plain, leaves)), structure)
         copies = list(map(_plain, case.tensors))
         try:
