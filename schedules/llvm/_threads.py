@@ -9,11 +9,12 @@ from tvm import tirx
 
 from topi.tir import Code, Expr, i64
 
-from ._intrinsics import shift_down
-from ._machine import Context
+from ._intrinsics import keep_rolled, shift_down
+from ._machine import LINE_BYTES, Context
 
 SHARES = 1024  # work is divided into this many parts, enough for any core count
 _CHUNKS = 8  # of a thread's fair share
+_REGIONS = 8  # of the work, each with its own count of the shares that have been claimed
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,24 @@ def threads(code: Code) -> Iterator[Share]:
 
 
 def in_chunks(code: Code, body: Callable[[Share], None]) -> None:
-    """Threads claim the work in chunks, so one that starts late or runs slowly does less."""
-    claimed = code.cell("claimed", i64(0))
-    with threads(code) as fair:
+    """Threads claim the work in chunks, so one that starts late or runs slowly does less.
+
+    Each starts in the region of its fair share, which its caches may hold from the last call.
+    """
+    width, pitch = SHARES // _REGIONS, LINE_BYTES // 8
+    claimed = code.array("claimed", _REGIONS * pitch, "int64")
+    for region in range(_REGIONS):
+        code.store(claimed, region * pitch, i64(region * width))
+    with threads(code) as fair, code.loop("turn", _REGIONS) as turn:
+        keep_rolled(code)
         chunk = code.let("chunk", shift_down(fair.last - fair.first + (_CHUNKS - 1), _CHUNKS))
-        claim = tirx.call_extern("int64", "takeput_claim", tirx.address_of(claimed[0]), chunk)
+        own = code.once("region", shift_down(fair.first, width) + turn & _REGIONS - 1)
+        counter, end = tirx.address_of(claimed[own * pitch]), (own + 1) * width
+        claim = tirx.call_extern("int64", "takeput_claim", counter, chunk)
         first = code.cell("first", claim)
-        with code.repeat_while(first[0] < SHARES):
+        with code.repeat_while(first[0] < end):
             start = code.let("start", first[0])
-            body(Share(start, code.let("stop", tirx.min(start + chunk, SHARES))))
+            body(Share(start, code.let("stop", tirx.min(start + chunk, end))))
             code.store(first, 0, claim)
 
 
