@@ -19,6 +19,8 @@ _SUITES = [
     "variations",
     "jobs",
     "draw",
+    "expressions",
+    "spellings",
     "costs",
     "start",
     "small",

@@ -4,6 +4,7 @@ from . import frontend, transform
 from ._attrs import TakeAttrs
 from ._operators import (
     embedding_bag,
+    expression,
     gather_dot,
     gather_elements,
     gather_nd,
@@ -31,6 +32,7 @@ __all__ = [
     "TakeAttrs",
     "build",
     "embedding_bag",
+    "expression",
     "frontend",
     "gather_dot",
     "gather_elements",

@@ -32,7 +32,7 @@ class Layout:
         for position in attrs.absent:
             operands.insert(position, None)
         roles = self._operator.roles.values()
-        gained = 0 if spec.Role.INDEX_LIST in roles else len(roles) - len(operands)
+        gained = 0 if any(x.is_list for x in roles) else len(roles) - len(operands)
         return operands + [None] * gained
 
     def attribute(self, attrs: Any, name: str) -> Any:

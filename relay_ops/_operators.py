@@ -4,8 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from tvm import relax
 
 from topi import spec
+from topi.compute import SymbolicChecks
+from topi.tir import i64
 
 from . import _registry  # noqa: F401  (registers the operators)
 from ._calls import make_call
@@ -50,6 +53,21 @@ def index_put(a: Node, key: Any, values: Node | float, accumulate: bool = False)
     """`a` after `a[key] = values`; with `accumulate`, after `np.add.at(a, key, values)`."""
     form, arguments = _encoded(key)
     return make_call(spec.index_put, *spec.index_put.split(a, arguments, values, form, accumulate))
+
+
+class _Expression(spec.Expression):
+    def __call__(self, /, **given: Any) -> Node:
+        def empty(shape: spec.Shape) -> Node:
+            return relax.op.zeros(list(map(i64, shape)), "int8")
+
+        return make_call(
+            spec.expression, *self._operands(SymbolicChecks("expression"), given, empty)
+        )
+
+
+def expression(text: str, mode: str = "raise") -> Callable[..., Node]:
+    """A function from Relax expressions, by keyword, to a call of the loops of `text`."""
+    return _Expression(text, mode)
 
 
 def _encoded(key: Any) -> tuple[str, list[Any]]:

@@ -16,6 +16,12 @@ from ._kernels import Pattern, kernel_call
 from ._lengths import shaped, true_positions
 from ._nodes import Builder, CallNode, Node, described, is_unknown
 
+_PATTERNS = {
+    spec.Fusion.NONE: Pattern.OPAQUE,
+    spec.Fusion.PRODUCERS: Pattern.REDUCTION,
+    spec.Fusion.BOTH_SIDES: Pattern.INJECTIVE,
+}
+
 
 def register(operator: spec.Operator) -> None:
     hooks = {
@@ -50,16 +56,8 @@ def _legalize(operator: spec.Operator, builder: Builder, call: CallNode) -> Node
         tensors = define(checked_call(operator, operands, tuple(ready.attributes.values())))
         return tensors[0] if len(tensors) == 1 else tensors
 
-    pattern = _pattern(ready.plan)
+    pattern = _PATTERNS[ready.plan.fusion]
     return kernel_call(builder, operator.name, pattern, results, *ready.with_operands({}))
-
-
-def _pattern(plan: spec.Plan) -> Pattern:
-    """A write counts as a reduction: it may take in its producers, but not its readers."""
-    if isinstance(plan, spec.Helper | spec.RowUpdate | spec.Softmax | spec.Statistic):
-        return Pattern.OPAQUE
-    is_read = isinstance(plan, spec.Read | spec.QuantizedRead)
-    return Pattern.INJECTIVE if is_read else Pattern.REDUCTION
 
 
 def _differentiate(

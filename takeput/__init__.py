@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .arrays import (
         Segments,
         embedding_bag,
+        expression,
         gather_dot,
         gather_elements,
         gather_nd,
@@ -43,6 +44,7 @@ __all__ = [
     "Segments",
     "compile",
     "embedding_bag",
+    "expression",
     "gather_dot",
     "gather_elements",
     "gather_nd",

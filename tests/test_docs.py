@@ -24,7 +24,7 @@ def test_examples(name):
     assert not result.failed
 
 
-@pytest.mark.parametrize("name", sorted(set(topi.__all__) - {"unravel_index", "group"}))
+@pytest.mark.parametrize("name", sorted(set(topi.__all__) - {"unravel_index", "position", "group"}))
 def test_an_operator_has_the_same_arguments_everywhere(name):
     def is_grouping(argument):
         return name != "embedding_bag" and GROUPING.fullmatch(argument)
@@ -43,4 +43,4 @@ def test_an_operator_has_the_same_arguments_everywhere(name):
         for x, kind, default in arguments(topi)
     ]
     assert arguments(takeput) == checked
-    assert f"`{name}(" in PAGES["operators.md"] + PAGES["segments.md"]
+    assert f"`{name}(" in PAGES["operators.md"] + PAGES["segments.md"] + PAGES["expressions.md"]

@@ -392,7 +392,7 @@ def test_the_registered_take_checks_by_default():
     assert take(a, T([3]), 0, "fill", fill_value=T(5.0)) == 5
 
 
-@pytest.mark.parametrize("name", sorted(set(SCHEMAS) & set(takeput.__all__)))
+@pytest.mark.parametrize("name", sorted(set(SCHEMAS) & set(takeput.__all__) - {"expression"}))
 def test_a_registered_operator_has_the_defaults_of_the_function(name):
     packet = getattr(torch.ops.takeput, name)
     arguments = getattr(packet, packet.overloads()[0])._schema.arguments

@@ -7,6 +7,7 @@ from .lazy import lazy_names
 if TYPE_CHECKING:
     from ._operators import (
         embedding_bag,
+        expression,
         gather_dot,
         gather_elements,
         gather_nd,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         index_fill,
         index_put,
         index_reduce,
+        position,
         put,
         scatter_elements,
         scatter_nd,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "embedding_bag",
+    "expression",
     "gather_dot",
     "gather_elements",
     "gather_nd",
@@ -43,6 +46,7 @@ __all__ = [
     "index_fill",
     "index_put",
     "index_reduce",
+    "position",
     "put",
     "scatter_elements",
     "scatter_nd",

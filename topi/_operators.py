@@ -6,8 +6,9 @@ from typing import Any
 from tvm import te
 
 from . import spec
-from .compute import checked_call, define
-from .tir import unravel_index
+from .compute import SymbolicChecks, checked_call, define
+from .tir import USERS_POSITION, Expr, unravel_index
+from .tir import position as marker
 
 __all__ = ["unravel_index"]
 
@@ -53,3 +54,31 @@ def index_put(a: te.Tensor, key: Any, values: Any, accumulate: bool = False) -> 
     """`a[key] = values`, by NumPy's rules; with `accumulate`, `np.add.at(a, key, values)`."""
     form, arguments = spec.encode_key(key)
     return _on_tensors(spec.index_put)(a, arguments, values, form, accumulate)
+
+
+class _Expression(spec.Expression):
+    def __call__(self, /, **given: Any) -> te.Tensor:
+        check = SymbolicChecks("expression")
+        operands, attributes = self._operands(check, given, lambda x: spec.Tensor(x, "int8"))
+        return _on_tensors(spec.expression)(operands[0], operands[1:], *attributes)
+
+
+def expression(text: str, mode: str = "raise") -> Callable[..., te.Tensor]:
+    """A function from `te.Tensor`s, by keyword, to the result of the loops whose body is `text`."""
+    return _Expression(text, mode)
+
+
+def position(index: Any, length: spec.Dim, mode: str = "raise") -> Expr:
+    """Where `index` lands on an axis of `length` under `mode`, for a subscript in a `te.compute`.
+
+    Under `fill` and `skip`, an index that is out of range gives -1.
+    """
+    check, value = (
+        SymbolicChecks("position"),
+        index.asobject() if hasattr(index, "asobject") else index,
+    )
+    if check.as_length(value) is None:
+        raise check.error(TypeError, f"index must be an integer, not {value!r}")
+    if check.mode(mode) == "fast":
+        spec.warn_unchecked(check.name, stacklevel=2)
+    return marker(value, check.length("length", length), mode, USERS_POSITION, "an axis")

@@ -31,6 +31,7 @@ from ._stages import (
     split_rows,
     values_at,
 )
+from ._subscripts import with_gathers_marked
 
 __all__ = [
     "REQUIRES",
@@ -82,6 +83,7 @@ __all__ = [
     "unchecked",
     "values_at",
     "with_element_alignment",
+    "with_gathers_marked",
     "with_locals_on_stack",
     "with_params",
     "without_fill",

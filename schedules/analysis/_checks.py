@@ -1,7 +1,7 @@
 """The checks in a stage, taken out of it so that a rule can choose when to make them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
@@ -15,6 +15,7 @@ from topi.tir import (
     Code,
     Expr,
     Failure,
+    Position,
     Requirement,
     Root,
     any_of,
@@ -30,7 +31,7 @@ from topi.tir import (
     variable,
 )
 
-from ._stages import Axes, Stage, every, loads, size
+from ._stages import Axes, Axis, Stage, every, loads, size
 
 _CANONICAL = [variable("axis") for _ in range(64)]
 
@@ -50,6 +51,11 @@ class Check:
     def of(requirement: Requirement, axes: Axes) -> "Check":
         return Check(axes, requirement.valid(), requirement.failure(), TRUE)
 
+    def map(self, change: Callable[[Any], Any]) -> "Check":
+        axes = tuple(Axis(axis.var, change(axis.extent)) for axis in self.axes)
+        failure = replace(self.failure, numbers=tuple(map(change, self.failure.numbers)))
+        return replace(self, axes=axes, valid=change(self.valid), failure=failure)
+
     def is_same(self, other: "Check") -> bool:
         return self.failure.template == other.failure.template and equal(
             self._form(), other._form()
@@ -66,20 +72,18 @@ def requirement_checks(stage: Stage) -> list[Check]:
 
 
 def position_checks(stage: Stage) -> list[Check]:
-    checks = []
-    for index in positions(stage.parts()):
-        if is_constant(index.valid(), 1):
-            continue
-        axes = _axes_of(stage, index.raw)
-        others = tuple(a for a in stage.all_axes() if a not in axes and not loads(a.extent))
-        idle, no_room = size(others).equal(0), index.length.equal(0)
-        if index.raises:
-            checks.append(
-                Check(axes, index.valid(), index.failure(), any_of([idle, no_room]), True)
-            )
-        else:
-            checks.append(Check(axes, any_of([idle, index.valid()]), index.failure(), no_room))
-    return checks
+    return list(filter(None, (position_check(stage, x) for x in positions(stage.parts()))))
+
+
+def position_check(stage: Stage, index: Position) -> Check | None:
+    if is_constant(index.valid(), 1):
+        return None
+    axes = _axes_of(stage, [index.raw, index.valid()])
+    others = tuple(a for a in stage.all_axes() if a not in axes and not loads(a.extent))
+    idle, no_room = size(others).equal(0), index.length.equal(0)
+    if index.raises:
+        return Check(axes, index.valid(), index.failure(), any_of([idle, no_room]), True)
+    return Check(axes, any_of([idle, index.valid()]), index.failure(), no_room)
 
 
 def without_requirements(root: Root, only: Sequence[Expr] | None = None) -> Root:
@@ -98,7 +102,7 @@ def without_requirements(root: Root, only: Sequence[Expr] | None = None) -> Root
     return rewrite(root, (tirx.And, tvm.ir.Call), fold)
 
 
-def _axes_of(stage: Stage, expr: Expr) -> Axes:
+def _axes_of(stage: Stage, expr: object) -> Axes:
     """The axes that `expr` depends on, with those that their extents depend on."""
     needed: list[Any] = [expr]
     axes: Axes = ()

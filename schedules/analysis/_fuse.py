@@ -17,6 +17,7 @@ from topi.tir import (
     equal,
     i64,
     is_constant,
+    positions,
     rewrite,
     substitute,
     uses,
@@ -82,7 +83,7 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
         return bool(reads) and all(
             _covers(stage, load, same)
             and not isinstance(stage, Loops)
-            and not _reads_in(calls(stage.parts(), POSITION), load)
+            and not _reads_in([x.raw for x in positions(stage.parts())], load)
             for stage, load in reads
         )
     if _only_moves(producer.value):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import tvm
 from tvm import s_tir, tirx
 
-from topi.spec import accumulator
+from topi.spec import accumulator, is_integer
 from topi.tir import (
     ACCUMULATE,
     COMBINE,
@@ -22,13 +22,16 @@ from topi.tir import (
     Code,
     Expr,
     Load,
+    Root,
     Stmt,
+    Var,
     collect,
     dtype_of,
     equal,
     i64,
     is_constant,
     rewrite,
+    simplify,
     substitute,
     uses,
     variable,
@@ -48,7 +51,10 @@ from ._stages import (
     Stage,
     Winners,
     keep_axes,
+    loads,
 )
+
+_ARITHMETIC = tirx.Add | tirx.Sub | tirx.Mul | tirx.FloorDiv | tirx.FloorMod | tirx.Min | tirx.Max
 
 
 class UnknownFormError(Exception):
@@ -65,13 +71,23 @@ def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
     if isinstance(node, tirx.SeqStmt) and not axes:
         for child in node.seq:
             yield from _walk(child, axes, scratch)
-    elif isinstance(node, tirx.For) and is_constant(node.min, 0) and node.step is None:
+    elif isinstance(node, tirx.For) and node.step is None:
         var = variable(node.loop_var.name)
         body = substitute(node.body, {node.loop_var: var.astype(dtype_of(node.loop_var))})
-        axes = (*axes, Axis(var, i64(node.extent)))
+        start, extent = node.min, i64(node.extent)
+        if not is_constant(start, 0):
+            extent = i64(simplify(start + node.extent)) - i64(start)
+        axes = (*axes, Axis(var, extent))
         if node.kind == tirx.ForKind.SERIAL:
-            yield from _walk(body, axes, scratch)
-        elif node.kind == tirx.ForKind.PARALLEL and len(axes) == 1 and _is_plain(body):
+            for stage in _walk(body, axes, scratch):
+                stage = stage if dtype_of(node.loop_var) == "int64" else stage.map(_widened)
+                yield stage if is_constant(start, 0) else _shifted(stage, var, _widened(i64(start)))
+        elif (
+            node.kind == tirx.ForKind.PARALLEL
+            and len(axes) == 1
+            and _is_plain(body)
+            and is_constant(start, 0)
+        ):
             yield Loops(axes, body)
         else:
             raise UnknownFormError(f"the loop over {var.name} is already scheduled")
@@ -92,6 +108,30 @@ def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
         yield _map(node, axes)
     else:
         yield _scatter(node, axes)
+
+
+def _widened(root: Root) -> Root:
+    """Arithmetic on 32-bit indices and lengths, made in 64 bits. Casts would hide strides."""
+
+    def wide(value: Any) -> Expr:
+        if isinstance(value, tirx.Cast) and not loads(value) and is_integer(dtype_of(value.value)):
+            return wide(value.value) if dtype_of(value) in ("int32", "int64") else i64(value)
+        if isinstance(value, _ARITHMETIC) and not loads(value) and dtype_of(value) == "int32":
+            return type(value)(wide(value.a), wide(value.b))
+        return i64(value)
+
+    def change(node: Any) -> Expr:
+        if isinstance(node, tirx.Cast):
+            return wide(node) if dtype_of(node) == "int64" else node
+        return node.source[tuple(map(wide, node.indices))]
+
+    return rewrite(root, (tirx.Cast, tvm.ir.TensorLoad), change)
+
+
+def _shifted(stage: Stage, var: Var, start: Expr) -> Stage:
+    if not isinstance(stage, Reduce) or any(var.same_as(axis.var) for axis in stage.axes):
+        raise UnknownFormError(f"the loop over {var.name} does not start at 0")
+    return stage.map(lambda part: substitute(part, {var: start + var}))
 
 
 def _walk_block(node: s_tir.SBlockRealize, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:

@@ -39,7 +39,8 @@ def bind_positions(
     """`root` with each position computed once. An invalid index sets `flag`, where given."""
 
     def bind(index: Position) -> Expr:
-        index = replace(index, raw=code.let("index", read(index.raw)))
+        when = None if index.when is None else read(index.when)
+        index = replace(index, raw=code.let("index", read(index.raw)), when=when)
         return code.let("position", resolve_position(code, index, flag))
 
     return replace_positions(root, bind)

@@ -10,9 +10,7 @@ from tvm import tirx
 from topi.tir import (
     POSITION,
     REQUIRE,
-    TRUSTED,
     Buffer,
-    Call,
     Code,
     Expr,
     Load,
@@ -30,16 +28,19 @@ from topi.tir import (
     substitute,
     throw,
     uses,
+    with_choices_shown,
 )
 
 from ..thresholds import Thresholds
 from ._checks import Check, position_checks, report, requirement_checks, without_requirements
+from ._expand import with_formulas_expanded
 from ._flatten import Memory, row_number, with_row
 from ._fuse import SameLength, fuse
 from ._host import host_helpers, with_locals_on_stack
 from ._merge import merge_axes
 from ._order import in_memory_order
 from ._parse import UnknownFormError, parse
+from ._settled import settle
 from ._sizes import size_checks
 from ._stages import Axes, Loops, Map, Scatter, Stage, loads, split_rows
 
@@ -95,15 +96,22 @@ class Program:
         with code.when(failed[0] != 0):
             code.evaluate(throw())
 
-    def finish(self, code: Code, rules: list[str]) -> tirx.PrimFunc:
+    def finish(
+        self, code: Code, rules: list[str], rounded: Callable[[Expr], Expr] = lambda x: x
+    ) -> tirx.PrimFunc:
+        """`rounded` keeps a product from being fused into a sum."""
         attrs = {"tirx.is_scheduled": True, RULES: list(dict.fromkeys(rules))}
-        return self.func.with_body(with_locals_on_stack(code.result())).with_attrs(attrs)
+        body = with_locals_on_stack(with_formulas_expanded(code.result(), rounded))
+        return self.func.with_body(body).with_attrs(attrs)
 
 
 def prepare(func: tirx.PrimFunc, options: Options) -> Program:
     """Raises UnknownFormError for a function that is not made of stages."""
+    func = func.with_body(with_choices_shown(func.body))
     if not options.check_indices:
-        func = func.with_body(rewrite_calls(func.body, POSITION, _trust))
+        func = func.with_body(
+            rewrite_calls(func.body, POSITION, lambda x: Position.of(x).trusted().marker())
+        )
     stages, scratch = parse(func)
     loop_vars = [axis.var for stage in stages for axis in stage.all_axes()]
     on_shapes = [
@@ -129,13 +137,18 @@ def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[St
     made: list[Check] = []
     for stage in stages:
         _refuse_unknown_uses(stage)
+        stage, settled = settle(stage)
         stage = merge_axes(stage, same)
         stage = in_memory_order(stage, _private_axes(stage) if isinstance(stage, Scatter) else ())
         flat = stage.map(memory.flatten)
         checks = requirement_checks(flat)
         if checks:
             flat = flat.map(without_requirements)
-        checks = [x for x in checks + position_checks(flat) if not any(map(x.is_same, made))]
+        earlier = [x.map(lambda part: without_requirements(memory.flatten(part))) for x in settled]
+        # What the ranges are made from comes before them, and what they lead to after.
+        fixed = [x for x in earlier if not loads([axis.extent for axis in x.axes])]
+        checks = fixed + checks + [x for x in earlier if x not in fixed] + position_checks(flat)
+        checks = [x for k, x in enumerate(checks) if not any(map(x.is_same, made + checks[:k]))]
         made += checks if is_constant(stage.only_if, 1) else []
         step = Step(flat, checks)
         yield _with_rows(step, stage, memory) if isinstance(stage, Scatter) else step
@@ -156,9 +169,6 @@ def _with_rows(step: Step, stage: Scatter, memory: Memory) -> Step:
 
 
 def _refuse_unknown_uses(stage: Stage) -> None:
-    nested = any(positions(index.raw) for index in positions(stage.parts()))
-    if nested:
-        raise UnknownFormError("an index is read by another index")
     if isinstance(stage, Loops) and positions(stage.body):
         raise UnknownFormError("a hand-written loop checks an index")
     variables = collect(stage.parts(), tirx.Var)
@@ -201,12 +211,6 @@ def _length_comparison(requirements: list[Requirement]) -> SameLength:
 
 def _copies_itself(stage: Stage) -> bool:
     return isinstance(stage, Map) and equal(stage.target, stage.value)
-
-
-def _trust(call: Call) -> Expr:
-    index = Position.of(call)
-    unchecked = {"raise": TRUSTED, "strict": "fast"}
-    return replace(index, mode=unchecked.get(index.mode, index.mode)).marker()
 
 
 def scatter_rows(step: Step) -> tuple[Axes, Axes]:

@@ -8,7 +8,14 @@ from tvm.target import Target
 from topi.tir import COMBINE, REQUIRE, calls, collect, positions
 
 from .._targets import TargetLike, resolve_target
-from ..analysis import Options, UnknownFormError, loads, prepare, with_element_alignment
+from ..analysis import (
+    Options,
+    UnknownFormError,
+    loads,
+    prepare,
+    with_element_alignment,
+    with_gathers_marked,
+)
 from . import dlight
 from ._constants import with_exact_constants
 from ._function import write_function
@@ -25,12 +32,15 @@ def schedule(func: tirx.PrimFunc, target: TargetLike = "cuda", **options: Any) -
 
 
 def schedule_function(func: tirx.PrimFunc, target: Target, options: Options) -> tirx.PrimFunc:
+    func = with_gathers_marked(func)
     scheduled = _by_our_rules(func, options) or dlight.schedule(func, target)
     return scheduled.with_body(with_exact_constants(scheduled.body))
 
 
 def _by_our_rules(func: tirx.PrimFunc, options: Options) -> tirx.PrimFunc | None:
-    reduces = any(block.init is not None for block in collect(func.body, s_tir.SBlock))
+    reductions = [x.name_hint for x in collect(func.body, s_tir.SBlock) if x.init is not None]
+    # dlight's sums are not as accurate as our totals must be.
+    reduces = reductions and not any(name.startswith("totals") for name in reductions)
     scatters = any(node.attr_key == COMBINE for node in collect(func.body, tirx.AttrStmt))
     if reduces and not scatters and not positions(func.body) and not _checks_data(func):
         return None
@@ -41,4 +51,5 @@ def _by_our_rules(func: tirx.PrimFunc, options: Options) -> tirx.PrimFunc | None
 
 
 def _checks_data(func: tirx.PrimFunc) -> bool:
-    return bool(loads(calls(func.body, REQUIRE)))
+    extents = [loop.extent for loop in collect(func.body, tirx.For)]
+    return bool(loads([*calls(func.body, REQUIRE), *extents]))

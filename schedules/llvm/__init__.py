@@ -7,7 +7,13 @@ from tvm import tirx
 from tvm.target import Target
 
 from .._targets import TargetLike, resolve_target
-from ..analysis import Options, UnknownFormError, prepare, with_element_alignment
+from ..analysis import (
+    Options,
+    UnknownFormError,
+    prepare,
+    with_element_alignment,
+    with_gathers_marked,
+)
 from ..machine import configure_tvm_threads
 from ._function import write_function
 from ._machine import Machine
@@ -31,7 +37,7 @@ def schedule(func: tirx.PrimFunc, target: TargetLike = "llvm", **options: Any) -
 def schedule_function(
     func: tirx.PrimFunc, target: Target, options: Options, name: str = "the function"
 ) -> tirx.PrimFunc:
-    func = with_element_alignment(func)
+    func = with_gathers_marked(with_element_alignment(func))
     try:
         return write_function(prepare(func, options), Machine.of(target), options)
     except UnknownFormError as reason:

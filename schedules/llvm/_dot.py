@@ -29,11 +29,11 @@ from ..analysis import Fold, Reduce, Step, every, item_bytes, loads, size, split
 from ._intrinsics import keep_rolled, shift_down
 from ._lanes import add_along, merged_lanes, wide_type
 from ._loops import runs, store_at
-from ._machine import Context
+from ._machine import LINE_BYTES, Context
 from ._positions import bind_likely_positions
 from ._prefetch import Upcoming, indexed_loads, members_ahead
 from ._threads import Share, share_out
-from ._work import access_work, element_work
+from ._work import access_work, beyond_cache, element_work
 
 _NARROWEST_VECTOR = 4
 
@@ -49,13 +49,18 @@ def sum_along_rows(context: Context, step: Step) -> str | None:
     row_bytes = size((*heads, column)) * element_bytes
     ahead = code.let("ahead", members_ahead(context.machine, row_bytes, far=TRUE))
 
-    def body(share: Share) -> None:
+    def sweep(share: Share, is_short: bool) -> None:
         with (
             runs(code, edges, share) as (at, first, last),
             code.between("edge", first, last) as edge,
         ):
             later = at | {run.var: tirx.min(edge + ahead, run.extent - 1)}
-            upcoming, here = Upcoming.at(code, tables, later, far=True), at | {run.var: edge}
+            here = at | {run.var: edge}
+            with code.when(beyond_cache(context, tables) if is_short else FALSE):
+                Upcoming.at(code, tables, later, far=True).prefetch(
+                    {x.var: i64(0) for x in (*heads, column)}
+                )
+            upcoming = Upcoming.at(code, [] if is_short else tables, later, far=True)
             term = bind_likely_positions(
                 code, substitute(cast(Binary, stage.value).b, here), context.flag
             )
@@ -71,8 +76,13 @@ def sum_along_rows(context: Context, step: Step) -> str | None:
                         column.var,
                         column.extent,
                         upcoming.within(head),
+                        is_short,
                     )
                 store_at(code, stage.target, stage.finish, here | head | {stage.total: total[0]})
+
+    def body(share: Share) -> None:
+        is_short = tirx.all(column.extent < _NARROWEST_VECTOR, row_bytes <= LINE_BYTES)
+        code.branch(is_short, partial(sweep, share, True), partial(sweep, share, False))
 
     each = size((*heads, column)) * element_work(stage.value, stage.total)
     share_out(context, size(edges) * (each + access_work(context, tables)), body)
@@ -113,8 +123,14 @@ def _add_row(
     column: Var,
     width: Expr,
     upcoming: Upcoming,
+    is_short: bool,
 ) -> None:
     code, dtype = context.code, dtype_of(total)
+    if is_short:
+        for place in range(_NARROWEST_VECTOR - 1):
+            with code.when(width > place):
+                code.store(total, 0, total[0] + substitute(value, {column: i64(place)}))
+        return
     widest, zero = context.machine.vector_bytes // item_bytes(total), constant(0, dtype)
 
     def in_vectors(lanes: int) -> None:

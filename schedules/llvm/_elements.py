@@ -3,7 +3,9 @@
 Blocks whose indices are all in range skip the mode's arithmetic, so every mode is fast.
 """
 
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
+from operator import or_
 
 from tvm import tirx
 
@@ -12,14 +14,18 @@ from topi.tir import (
     Buffer,
     Code,
     Expr,
+    Position,
     any_of,
+    constant,
     dtype_of,
+    has_formula,
     i64,
     is_constant,
     positions,
     product,
     substitute,
     uses,
+    variable,
 )
 
 from ..analysis import (
@@ -30,6 +36,7 @@ from ..analysis import (
     address,
     bind_positions,
     item_bytes,
+    replace_positions,
     size,
     unchecked,
 )
@@ -43,6 +50,7 @@ from ._short import SHORT_LINE, short_lines
 from ._threads import WHOLE, Share, share_out
 from ._work import access_work, element_work
 
+_STAGED_LANES = 16
 _GROUP = 4  # lines that share one load of their indices; more would crowd L1 with their rows
 _MOST_INDICES = 6  # for one element. Unrolled, the 16 taps of a bicubic filter compile for minutes
 _ELEMENTS_AHEAD = 96  # enough to keep a core's misses going even where most elements hit
@@ -57,21 +65,69 @@ def gather_elements(context: Context, step: Step) -> str | None:
         context, indexed_loads([stage.value])
     )
     shared = lead and not any(uses(raws, axis.var) for axis in lead)
-    write = _singly if len(raws) > _MOST_INDICES else _in_groups if shared else _in_blocks
+    is_costly = len(raws) > _MOST_INDICES or has_formula(raws)  # too costly to compute twice
+    write = _staged if is_costly else _in_groups if shared else _in_blocks
     work, parts = size(stage.axes) * each, (stage.target, stage.value)
     store = partial(store_at, context.code, at={})
     context.code.branch(
-        bool(lead) and write is not _singly and stage.axes[-1].extent < SHORT_LINE,
+        bool(lead) and write is not _staged and stage.axes[-1].extent < SHORT_LINE,
         lambda: share_out(context, work, partial(short_lines, context, stage.axes, parts, store)),
         lambda: write(context, stage, work),
     )
     return "gather elements"
 
 
-def _singly(context: Context, stage: Map, work: Expr) -> None:
+def _staged(context: Context, stage: Map, work: Expr) -> None:
+    """For indices that take arithmetic or further gathers. A block's are computed once, as vectors.
+
+    Each short loop keeps more loads under way than one long one, and a select needs no branch.
+    """
+    code, run, place = context.code, stage.axes[-1].var, variable("place")
+
+    def block(at: Values, start: Expr) -> None:
+        outside = code.array("outside", _STAGED_LANES, "int32")
+        with code.lanes(_STAGED_LANES) as lane:
+            code.store(outside, lane, constant(0, "int32"))
+
+        def staged(index: Position) -> Expr:
+            indices = code.array("indices", _STAGED_LANES, dtype_of(index.raw))
+            with code.lanes(_STAGED_LANES) as lane:
+                code.store(indices, lane, substitute(index.raw, at | {run: start + lane}))
+            with code.lanes(_STAGED_LANES) as lane:
+                is_outside = tirx.Not(replace(index, raw=indices[lane]).inside())
+                code.store(outside, lane, outside[lane] | is_outside.astype("int32"))
+            return replace(index, raw=indices[place]).unchecked()
+
+        def in_range() -> None:
+            with code.lanes(_STAGED_LANES) as lane:
+                store_at(code, stage.target, value, at | {run: start + lane, place: lane})
+
+        value = replace_positions(stage.value, staged)
+        any_outside = reduce(or_, (outside[k] for k in range(_STAGED_LANES)))
+        code.branch(
+            any_outside.equal(0),
+            in_range,
+            partial(_checked, context, stage, at, start, start + _STAGED_LANES),
+        )
+
+    def blocks(at: Values, first: Expr, last: Expr) -> None:
+        """The last one overlaps the one before."""
+        with code.loop(
+            "block", shift_down(last - first + (_STAGED_LANES - 1), _STAGED_LANES)
+        ) as step:
+            keep_rolled(code)
+            block(
+                at, code.once("start", tirx.min(first + step * _STAGED_LANES, last - _STAGED_LANES))
+            )
+
     def body(share: Share) -> None:
-        with runs(context.code, stage.axes, share) as (at, first, last):
-            _checked(context, stage, at, first, last)
+        with runs(code, stage.axes, share) as (at, first, last):
+            is_long = len(positions(stage.value)) <= _MOST_INDICES and last - first >= _STAGED_LANES
+            code.branch(
+                is_long,
+                partial(blocks, at, first, last),
+                partial(_checked, context, stage, at, first, last),
+            )
 
     share_out(context, work, body)
 

@@ -20,7 +20,7 @@ from topi.tir import (
 from ..analysis import Check, Options, Program, Step, Store, count, report, without_fill
 from . import _errors, _private, _rules
 from ._exp import with_vector_exp
-from ._intrinsics import with_prefetches_for
+from ._intrinsics import unfused, with_prefetches_for
 from ._machine import Context, Machine
 from ._saturating import with_vector_erf_and_tanh
 from ._updates import Updates
@@ -41,7 +41,7 @@ def write_function(program: Program, machine: Machine, options: Options) -> tirx
             rules.append(_run(context, failed, step))
         if steps[len(free) :]:
             rules += _run_keeping_output(context, failed, steps[len(free) :])
-    func = with_prefetches_for(machine, program.finish(code, rules))
+    func = with_prefetches_for(machine, program.finish(code, rules, unfused))
     return with_vector_exp(with_vector_erf_and_tanh(func))
 
 
@@ -76,8 +76,10 @@ def _run_keeping_output(context: Context, failed: Buffer, steps: list[Step]) -> 
         if check.can_fail_midway:
             with code.when(all_of([failed[0].equal(0), tirx.Not(undo)])):
                 _errors.scan(context, check)
-        with code.when(any_of([check.make_first, context.flag[0] != 0])):
-            report(code, failed, check)
+            with code.when(any_of([check.make_first, context.flag[0] != 0])):
+                report(code, failed, check)
+        else:
+            _check_first(context, failed, [check])
     if is_constant(undo, 0):
         return [_run(context, failed, replace(step, checks=[])) for step in steps]
     assert isinstance(last, Store)
@@ -96,7 +98,11 @@ def _check_first(context: Context, failed: Buffer, checks: list[Check]) -> None:
     with code.when(failed[0].equal(0)):
         scanned = _errors.scan_ahead(context, checks)
     for check in checks:
-        with code.when(context.flag[0] != 0 if check in scanned else check.make_first):
+        is_long = is_constant(check.make_first, 1) and bool(check.axes)
+        if is_long and check not in scanned:
+            with code.when(failed[0].equal(0)):
+                _errors.scan(context, check)
+        with code.when(context.flag[0] != 0 if is_long else check.make_first):
             report(code, failed, check)
 
 

@@ -14,6 +14,7 @@ from topi.tir import (
     IF_THEN_ELSE,
     Buffer,
     Expr,
+    Position,
     all_of,
     calls,
     dtype_of,
@@ -141,7 +142,11 @@ def _in_sorted_order(updates: Updates, items: _sort.Sorted, kept: Expr) -> Calla
         copies.append(code.array("sorted", items.count, dtype_of(source), "global"))
         return copies[-1][place]
 
-    value = replace_positions(value, lambda index: replace(index, raw=copy_of(index.raw)).marker())
+    def copied(index: Position) -> Expr:
+        when = FALSE if index.is_in_branch else index.when  # the sort has tested it
+        return replace(index, raw=copy_of(index.raw), when=when).marker()
+
+    value = replace_positions(value, copied)
     if updates.tail and not calls(value, IF_THEN_ELSE):  # which may keep a load in bounds
         weights = [x for x in updates.scalars if dtype_of(x) in _WEIGHT_TYPES]
         is_weight = lambda load: any(equal(load, x) for x in weights)  # noqa: E731

@@ -1,10 +1,36 @@
 """Applies a scatter's updates one after another, on one thread."""
 
+from dataclasses import replace
+
 from tvm import tirx
 
-from topi.tir import FALSE, TRUE, Code, Expr, Var, dtype_of, i64, positions, substitute
+from topi.tir import (
+    FALSE,
+    TRUE,
+    Code,
+    Expr,
+    Load,
+    Position,
+    Var,
+    dtype_of,
+    has_formula,
+    i64,
+    positions,
+    substitute,
+    variable,
+)
 
-from ..analysis import Axes, Axis, Values, all_inside, every, item_bytes, loads, unchecked
+from ..analysis import (
+    Axes,
+    Axis,
+    Values,
+    all_inside,
+    every,
+    item_bytes,
+    loads,
+    replace_positions,
+    unchecked,
+)
 from ._positions import INDEX_BLOCK
 from ._prefetch import Upcoming, has_own_line, indexed_loads, prefetch_next_line, prefetch_streams
 from ._updates import Updates
@@ -38,15 +64,17 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
     code, parts = updates.context.code, substitute(updates.parts, at)
     done, going = code.cell("done", first), code.cell("going", TRUE)
 
-    def from_lane(start: Expr, values: list[Expr], lane: int) -> None:
-        target, _, guard = substitute(parts, {run.var: start + lane})
+    def from_lane(
+        start: Expr, lanes: list[tuple[Load, Expr]], values: list[Expr], lane: int
+    ) -> None:
+        target, guard = lanes[lane]
         here = target, values[lane], guard
 
         def go_on() -> None:
             updates.apply(*unchecked(here))
             code.store(done, 0, start + (lane + 1))
             if lane + 1 < INDEX_BLOCK:
-                from_lane(start, values, lane + 1)
+                from_lane(start, lanes, values, lane + 1)
 
         code.branch(all_inside(here), go_on, lambda: code.store(going, 0, FALSE))
 
@@ -54,7 +82,8 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
         start = code.let("start", done[0])
         prefetch_streams(updates.context, [*parts, *updates.streams], run.var, start)
         _prefetch_targets(updates, run, at, start)
-        from_lane(start, _block_of_values(code, parts[1], run.var, start), 0)
+        lanes = _block_of_places(code, (parts[0], parts[2]), run.var, start)
+        from_lane(start, lanes, _block_of_values(code, parts[1], run.var, start), 0)
     return code.let("done", done[0])
 
 
@@ -78,6 +107,24 @@ def _prefetch_targets(updates: Updates, run: Axis, at: Values, start: Expr) -> N
         has_small_slices = slice_bytes <= context.thresholds.private_cache_bytes
     with code.when(beyond_cache(context, targets)):
         code.branch(has_small_slices, next_slice, later_elements)
+
+
+def _block_of_places(
+    code: Code, parts: tuple[Load, Expr], var: Var, start: Expr
+) -> list[tuple[Load, Expr]]:
+    """Each update's target and guard. Indices that take arithmetic are computed as vectors."""
+    place = variable("place")
+
+    def staged(index: Position) -> Expr:
+        if not has_formula(index.raw) or any(loads(list(x.indices)) for x in loads(index.raw)):
+            return index.marker()
+        indices = code.array("indices", INDEX_BLOCK, dtype_of(index.raw))
+        with code.lanes(INDEX_BLOCK) as lane:
+            code.store(indices, lane, substitute(index.raw, {var: start + lane}))
+        return replace(index, raw=indices[place]).marker()
+
+    parts = replace_positions(parts, staged)
+    return [substitute(parts, {var: start + k, place: i64(k)}) for k in range(INDEX_BLOCK)]
 
 
 def _block_of_values(code: Code, value: Expr, var: Var, start: Expr) -> list[Expr]:

@@ -3,7 +3,7 @@
 import tvm
 from tvm import tirx
 
-from topi.tir import Expr, Load, any_of, collect, i64, positions
+from topi.tir import FORMULA, Expr, Load, any_of, collect, i64, is_call, positions
 
 from ..analysis import Reduce, count, item_bytes, loads, size, total_bytes
 from ._machine import Context
@@ -14,7 +14,11 @@ CALL_WORK = 64  # one call of exp, erf or the like
 
 
 def element_work(value: Expr, target: Expr) -> int:
-    costly = [x for x in collect(value, tvm.ir.Call) if str(x.ty.dtype).startswith("float")]
+    costly = [
+        x
+        for x in collect(value, tvm.ir.Call)
+        if str(x.ty.dtype).startswith("float") and not is_call(x, FORMULA)
+    ]
     return item_bytes(target) * max(len(loads(value)) // 2, 1) + CALL_WORK * len(costly)
 
 

@@ -2,6 +2,7 @@
 
 from ._dispatch import checked, run, run_unrecorded
 from ._encoded import EncodedTable
+from ._expression import Expression, expression
 from ._holders import NUMPY, A, Array, Holder, holder_of, is_tensor, wants_gradient
 from ._keyed import index, index_put
 from ._keys import true_positions
@@ -24,6 +25,7 @@ from ._operators import (
 )
 from ._overlap import is_same_view
 from ._segments import (
+    Grouped,
     Segments,
     gather_dot,
     gather_reduce,
@@ -39,6 +41,8 @@ __all__ = [
     "A",
     "Array",
     "EncodedTable",
+    "Expression",
+    "Grouped",
     "Holder",
     "Segments",
     "as_data",
@@ -47,6 +51,7 @@ __all__ = [
     "as_value_array",
     "checked",
     "embedding_bag",
+    "expression",
     "gather_dot",
     "gather_elements",
     "gather_nd",

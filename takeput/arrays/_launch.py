@@ -10,12 +10,12 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
-from topi.spec import Call, Read, Role, Tensor, Write, warn_unchecked
+from topi.spec import NUMBER_TYPES, Call, Read, Role, Tensor, Write, warn_unchecked
 
 from .. import runtime
 from ..runtime import Kernel, Key, Layout, Scalar, ffi, gpu, short_path
 from ._holders import NUMPY, Array, Holder
-from ._numbers import ARITHMETIC_TYPES, packer
+from ._numbers import ARITHMETIC_TYPES, item_bytes, pack_as_it_is, packer
 
 _WIDEST_WORD = 8
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -46,7 +46,7 @@ class Launch:
             word = math.gcd(_WIDEST_WORD, self.data.itemsize, *offsets)
             self.kernel_dtype, self.words = f"int{8 * word}", self.data.itemsize // word
         self.result_dtype = call.plan.results[0].dtype
-        has_own_type = self.result_dtype != self.dtype  # then it has 64 bits
+        has_own_type = self.result_dtype != self.dtype
         self.kernel_result_dtype = self.result_dtype if has_own_type else self.kernel_dtype
         self.in_fortran_order = self._wants_fortran_order()
 
@@ -61,15 +61,16 @@ class Launch:
         result_dtype, result_type = self.result_dtype, self.kernel_result_dtype
         new_small, new_any = holder.allocators(result_dtype, self.data)
         new_any = partial(_transposed, new_any) if self.in_fortran_order else new_any
-        itemsize = self.data.itemsize if result_dtype == self.dtype else _WIDEST_WORD
+        itemsize = self.data.itemsize if result_dtype == self.dtype else item_bytes(result_dtype)
         new = partial(_new_result, self.call.operator.name, self.device, itemsize, new_any)
         results = [new(x.shape) for x in plan.results] if out is None else [out]
         if not itemsize:  # elements of no size, such as `V0`
             return results[0]
-        key = self._key()
+        key = self.key()
         kernel = runtime.kernels.get(key)
         number_type = result_dtype if Role.FILL in self.roles else self.dtype
         pack = packer(number_type, plan.only_moves) if number_type in ARITHMETIC_TYPES else None
+        pack = pack_as_it_is if Role.OPERAND_LIST in self.roles else pack
         arguments = [
             self._argument(x, kind, role, pack)
             for x, kind, role in zip(self.operands, key.operands, self.roles, strict=True)
@@ -95,7 +96,7 @@ class Launch:
             holder.mark_written(out)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _key(self) -> Key:
+    def key(self) -> Key:
         call, kernels = self.call, runtime.kernels
         target = kernels.target(self.device)
         out = None
@@ -123,6 +124,8 @@ class Launch:
             return self._layout(operand.value, dtype, role)
         if operand is None:
             return None
+        if role is Role.OPERAND_LIST:
+            return Scalar(NUMBER_TYPES[type(operand)])
         if role is Role.FILL:
             return Scalar(self.result_dtype)
         return Scalar(self.kernel_dtype if role.has_data_type else "int64")

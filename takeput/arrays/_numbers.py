@@ -13,6 +13,10 @@ ARITHMETIC_TYPES = _INTEGERS | {"bool", "bfloat16", "float16", "float32", "float
 _FLOAT, _WORD = struct.Struct("<f4x"), struct.Struct("<Q")
 
 
+def item_bytes(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
 @cache
 def packer(dtype: str, as_bits: bool) -> Callable[[float], bytes]:
     """Rounds a number to `dtype`. A half type then goes as a float32, unless `as_bits`."""
@@ -41,6 +45,11 @@ def packer(dtype: str, as_bits: bool) -> Callable[[float], bytes]:
             return exact.pack(rounded(number))
 
     return pack_float
+
+
+def pack_as_it_is(number: float) -> bytes:
+    """A float as a float64, and any other number as an int64."""
+    return packer("float64" if type(number) is float else "int64", True)(number)
 
 
 def _bfloat16_bits(number: float) -> int:

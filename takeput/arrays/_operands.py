@@ -32,6 +32,9 @@ def as_operands(
             if is_number and operand.dtype.kind in "biuf":
                 return operand.item()
             return operand if type(operand) in _NUMBERS else as_indices(name, operand, holder, data)
+        if role is Role.OPERAND_LIST:
+            number = operand.item() if isinstance(operand, np.number | np.bool_) else operand
+            return number if type(number) in _NUMBERS else as_indices(name, operand, holder, data)
         if label == "fill_value" and type(operand) is int and not operand and _is_text(data):
             return np.zeros((), data.dtype)  # the default is an empty string, not "0"
         if role is Role.VALUES:

@@ -14,6 +14,15 @@ _EXTREMES = "max", "min", "amax", "amin"
 _MANY_IDS = 1 << 15  # with fewer, a second call costs more than it can save
 
 
+class Grouped(NamedTuple):
+    """The parts of a `Segments`, in a form that `torch.compile` can pass on."""
+
+    ids: Any
+    order: Any
+    offsets: Any
+    mode: str
+
+
 class Segments:
     """Segment ids, checked and grouped once. It keeps its own copy of them.
 
@@ -55,6 +64,10 @@ class Segments:
     def counts(self) -> Any:
         """How many members each segment has."""
         return self._offsets[1:] - self._offsets[:-1]
+
+    @property
+    def _grouped(self) -> Grouped:
+        return Grouped(self._ids, self._order, self._offsets, self._mode)
 
     def __len__(self) -> int:
         return len(self._ids)

@@ -1,6 +1,6 @@
 """From a kernel's key to compiled code. It runs on a miss in the cache, in a process of its own."""
 
-from ._build import build, compiling_for_gpu, scheduled, target_of
+from ._build import build, compiling_for_gpu, rules, scheduled, target_of
 from ._server import serve
 
-__all__ = ["build", "compiling_for_gpu", "scheduled", "serve", "target_of"]
+__all__ = ["build", "compiling_for_gpu", "rules", "scheduled", "serve", "target_of"]

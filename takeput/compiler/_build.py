@@ -7,7 +7,7 @@ import tvm
 from tvm import tirx
 
 import schedules
-from schedules.kernels import PIPELINE, Options, compiling_for, row_kernel, schedule_module
+from schedules.kernels import PIPELINE, RULES, Options, compiling_for, row_kernel, schedule_module
 from schedules.rows import RowProgram
 
 from ..runtime import Key
@@ -39,6 +39,10 @@ def scheduled(key: Key) -> tvm.IRModule:
     module = schedule_module(main, target_of(key), options)
     module["shapes"] = shapes
     return module
+
+
+def rules(key: Key) -> list[str]:
+    return list(map(str, scheduled(key)["main"].attrs.get(RULES, ())))
 
 
 def target_of(key: Key) -> tvm.target.Target:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from topi.spec import Operator, derivative, is_integer, operands_read, reads_result
+from topi.spec import Operator, derivative, derivative_class, is_integer
 
 from .. import runtime
 from ..arrays import checked, holder_of, is_same_view, run_unrecorded
@@ -35,7 +35,8 @@ class Tracking(NamedTuple):
         operator: Operator, operands: Sequence[Any], attributes: Sequence[Any], deterministic: bool
     ) -> "Tracking":
         call = checked(operator, operands, attributes)
-        roles, read = operator.roles_of(len(operands)), operands_read(call)
+        roles = operator.roles_of(len(operands))
+        read, reads_result = derivative_class(call.plan).reads(call)
         tensors = [k for k, x in enumerate(operands) if isinstance(x, torch.Tensor)]
         is_constant = is_integer(call.plan.results[0].dtype)
         return Tracking(
@@ -45,7 +46,7 @@ class Tracking(NamedTuple):
             tuple(k for k in tensors if roles[k].holds_elements and not is_constant),
             tuple(k for k in tensors if read[k]),
             tuple(k for k in tensors if not read[k]),
-            reads_result(call),
+            reads_result,
         )
 
 
@@ -116,7 +117,7 @@ def attacher(
             kept.append(notes[k])
             notes[k] = None
         for k in shaped:
-            notes[k] = notes[k].shape
+            notes[k] = notes[k].shape, notes[k].dtype
         ctx.to_save = tuple(kept)  # `save_for_backward`, without a call
         if in_place:
             ctx.mark_dirty(result)
@@ -131,7 +132,8 @@ def attacher(
         for k, tensor in zip(saved, kept[saves_result:], strict=True):
             operands[k] = tensor
         for k in shaped:
-            operands[k] = torch.empty((), dtype=like.dtype, device=like.device).expand(operands[k])
+            shape, dtype = operands[k]
+            operands[k] = torch.empty((), dtype=dtype, device=like.device).expand(shape)
         ops = TensorAlgebra(like.device, deterministic)
         call = checked(operator, operands, attributes)
         return derivative(ops, call, kept[0] if saves_result else None)

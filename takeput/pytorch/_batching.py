@@ -1,4 +1,4 @@
-"""vmap. `gather` and `scatter` take the batch as one more axis; the rest are made of those two."""
+"""vmap. `gather`, `scatter` and `expression` take a batch axis; the rest are made of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from topi import spec
+from topi.spec.expressions import bind, with_batch
 
 from ..arrays import checked, run
 from . import private
@@ -38,6 +39,45 @@ def with_batch_axis(
         shape = [1] * len(selected.shape) + list(values.shape[1:])
         values = values.reshape(info.batch_size, *shape[values.ndim :])
     return run(schema.operator, (data, values, *indices), attributes, None, deterministic), 0
+
+
+def with_batch_loop(
+    schema: Schema, info: Any, axes: Sequence[Any], *arguments: Any, deterministic: bool = False
+) -> tuple[torch.Tensor, int]:
+    """The result of `expression`, and its batch axis."""
+    operands, (text, names, mode) = schema.split(arguments)
+    program, own_axes = bind(text, names), schema.split(axes)[0]
+    examples = [
+        x if k is None else _one_example(x, k) for x, k in zip(operands, own_axes, strict=True)
+    ]
+    plan = checked(spec.expression, examples, (text, names, mode)).plan
+    assert isinstance(plan, spec.Loops)
+    targets, size = dict.fromkeys(x.target.name for x in program.lines), info.batch_size
+    words = {
+        f"{name}.like": operands[0].new_empty(
+            size, *plan.shapes[name], 0, dtype=getattr(torch, plan.types.dtypes[name])
+        )
+        for name in targets
+        if name not in program.operands
+    }
+    batched = [
+        x for x, k in zip(program.operands, own_axes, strict=True) if k is not None and "." not in x
+    ]
+    for word, x, axis, example in zip(program.operands, operands, own_axes, examples, strict=True):
+        name, _, suffix = word.partition(".")
+        if not suffix:
+            whole = x.expand(size, *x.shape) if name in targets else x
+            words[word] = whole if axis is None else x.movedim(axis, 0)
+        elif suffix in ("shape", "like") and name not in targets:
+            words[word] = example
+    attributes = with_batch(program, batched), " ".join(words), mode
+    return run(spec.expression, tuple(words.values()), attributes, None, deterministic), 0
+
+
+def _one_example(batch: torch.Tensor, axis: int) -> torch.Tensor:
+    """A tensor with the shape and the type of one example. A batch may have none."""
+    shape = [length for k, length in enumerate(batch.shape) if k != axis]
+    return batch.new_empty(()).expand(shape)
 
 
 def batched_for_autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:

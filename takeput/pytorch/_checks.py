@@ -14,6 +14,9 @@ class TensorChecks(Checks):
     def integer(self, name: str, value: object) -> int:
         return int(value) if isinstance(value, torch.SymInt) else super().integer(name, value)
 
+    def number_type(self, name: str, value: object) -> str:
+        return "float64" if isinstance(value, torch.SymFloat) else super().number_type(name, value)
+
     def constant(self, length: Dim) -> Dim:
         return int(length)  # type: ignore[arg-type]
 

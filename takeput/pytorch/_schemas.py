@@ -11,13 +11,13 @@ from typing import Any, get_args
 import torch
 
 from topi import spec
-from topi.spec import OPERATORS, Bags, Dot, Operator, Read, Role, Write
+from topi.spec import OPERATORS, Operator, Role, Write
 
 from ..arrays import checked
 from ._checks import TensorChecks
 
 _TYPES = {int: "int", int | None: "int?", float: "float", bool: "bool", str: "str"}
-_ROLE_TYPES = {Role.INDEX_LIST: "Tensor[]", Role.LENGTH: "SymInt"}
+_ROLE_TYPES = {Role.INDEX_LIST: "Tensor[]", Role.OPERAND_LIST: "Tensor[]", Role.LENGTH: "SymInt"}
 # Where the public functions are safer than the released schemas. A saved program leaves out any
 # argument that is at its default, so the defaults of an overload can never change.
 SAFE_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -40,10 +40,7 @@ class Schema:
             for x in operator.signature.parameters.values()
         ]
         plan = operator.describe.__annotations__["return"]
-        gives_tensor = Read | Write | Bags | Dot | spec.QuantizedRead | spec.QuantizedBags
-        gives_tensor |= spec.Softmax | spec.Statistic | spec.WinnerSums
-        # A list holds indices, as a rule.
-        self.gives_list = not all(issubclass(x, gives_tensor) for x in get_args(plan) or [plan])
+        self.gives_list = any(x.gives_list for x in get_args(plan) or [plan])
         self.can_update = plan is Write
 
     @cached_property
@@ -86,14 +83,15 @@ class Schema:
     def join(self, operands: Sequence[Any], attributes: Sequence[Any]) -> list[Any]:
         operator, data = self.operator, operands[0]
         given = dict(zip(operator.attributes, attributes, strict=True))
-        given |= {name: [] for name, role in operator.roles.items() if role is Role.INDEX_LIST}
+        given |= {name: [] for name, role in operator.roles.items() if role.is_list}
         for name, operand in zip(operator.labels(len(operands)), operands, strict=True):
             role = operator.roles[name]
             if not (operand is None or role is Role.LENGTH or isinstance(operand, torch.Tensor)):
                 dtype = data.dtype if role.has_data_type else torch.int64
                 dtype = self._result_type(operands, attributes) if role is Role.FILL else dtype
+                dtype = _own_type(operand) if role is Role.OPERAND_LIST else dtype
                 operand = torch.full((), operand, dtype=dtype, device=data.device)
-            given[name] = [*given[name], operand] if role is Role.INDEX_LIST else operand
+            given[name] = [*given[name], operand] if role.is_list else operand
         return [self._typed(parameter, given[parameter.name]) for parameter in self._parameters]
 
     def _result_type(self, operands: Sequence[Any], attributes: Sequence[Any]) -> torch.dtype:
@@ -122,6 +120,12 @@ class Schema:
             return f"{kind}? {parameter.name}=None"
         is_optional = type(None) in get_args(get_args(parameter.annotation)[0])
         return f"{kind}{'?' * is_optional} {parameter.name}"
+
+
+def _own_type(number: object) -> torch.dtype:
+    if isinstance(number, float | torch.SymFloat):
+        return torch.float64
+    return torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
 
 
 # These trust each other's results, so PyTorch sees only `true_positions`.

@@ -9,11 +9,11 @@ import torch
 
 from topi.spec import OPERATORS, Operator
 
-from ..arrays import A, index, index_put, run
+from ..arrays import A, Expression, Grouped, index, index_put, run
 from . import SCHEMAS
 from .private import allow_in_place
 
-__all__ = ["traced_index", "traced_index_put", "traced_run"]
+__all__ = ["traced_expression", "traced_index", "traced_index_put", "traced_run"]
 
 
 def _call(name: str, operands: Any, attributes: Any, out: Any, deterministic: bool) -> Any:
@@ -32,6 +32,10 @@ def _index_put(
     )
 
 
+def _expression(text: str, mode: str, given: Any, groups: Any) -> Any:
+    return Expression(text, mode)(**given, **{k: Grouped(*x) for k, x in groups.items()})
+
+
 def _of_known_shape(result: Any) -> Any:
     """Dynamo expects each new run-time length in the result's shape, but a mask's count is not."""
     if shapes := getattr(getattr(result, "fake_mode", None), "shape_env", None):
@@ -39,7 +43,7 @@ def _of_known_shape(result: Any) -> Any:
     return result
 
 
-torch.compiler.allow_in_graph([_call, _index, _index_put])
+torch.compiler.allow_in_graph([_call, _expression, _index, _index_put])
 
 
 @torch.compiler.disable
@@ -56,6 +60,14 @@ def traced_run(
     operator: Operator, operands: Any, attributes: Any, out: Any, deterministic: bool
 ) -> Any:
     return _traced(operands[0], _call, operator.name, operands, attributes, out, deterministic)
+
+
+def traced_expression(text: str, mode: str, given: dict[str, Any]) -> Any:
+    groups = {k: tuple(x) for k, x in given.items() if isinstance(x, Grouped)}
+    others = {k: x for k, x in given.items() if k not in groups}
+    arrays = [*others.values(), *(x[0] for x in groups.values())]
+    tensors = [x for x in arrays if isinstance(x, torch.Tensor)]
+    return _traced(tensors[0] if tensors else None, _expression, text, mode, others, groups)
 
 
 def traced_index(a: A, key: Any, out: A | None) -> A:

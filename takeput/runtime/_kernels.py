@@ -63,6 +63,11 @@ class Kernels:
                     self.loaded[key] = Kernel(*_functions(module, "main", "shapes"))
         return self.loaded[key]
 
+    def rules(self, key: Key) -> list[str]:
+        """The names of the rules that schedule a kernel. This imports the compiler."""
+        with _compiling:
+            return list(import_uninterrupted("takeput.compiler").rules(key))
+
     def fused(self, program: RowProgram) -> Object:
         with _compiling:
             if program not in self.loaded_fused:

@@ -27,7 +27,7 @@ __all__ = [
     "run",
 ]
 
-_MAX_OPERANDS, _MAX_RESULTS = 10, 4
+_MAX_OPERANDS, _MAX_RESULTS = 24, 4
 _MAX_RECIPES = 4096  # the kernels behind them are never dropped
 
 

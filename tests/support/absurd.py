@@ -60,6 +60,10 @@ CASES = {
     "gather_reduce": ("f:nw i:e i:e s f:e - - - -", {}),
     "gather_dot": ("f:nw i:e f:sw i:e - - - -", {}),
     "winner_sums": ("f:nw i:e i:e - f:sw - - - - i:t", {}),
+    "expression": (
+        "f:nw i:e f:e i:ev f:sw",
+        {"text": "y[i[e], k] += w[e] * x[j[e, m], k]", "names": "y i w j x"},
+    ),
     "table_rows": ("i:e i:t i:n3", {}),
     "update_rows": ("f:n2 i:e f:s2 i:e f: - - -", {"width": 2}),
 }

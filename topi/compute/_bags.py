@@ -22,21 +22,24 @@ from ..tir import (
     unravel_index,
 )
 from ._gather_reduce import Groups
-from ._reader import Reader
+from ._reader import Reader, defines, helper
 from ._tensors import compute, extern
 
 # The same positions, for indices known to be valid.
 _UNCHECKED = {"raise": "fill", "strict": "skip"}
 
 
+@defines
 def bags(reader: Reader, plan: Bags) -> list[te.Tensor]:
     return [_Bags(reader, plan).result()]
 
 
+@helper
 def bag_members(reader: Reader, plan: Bags) -> list[te.Tensor]:
     return _Bags(reader, plan).members()
 
 
+@helper
 def bag_winners(reader: Reader, plan: Bags) -> list[te.Tensor]:
     return [_Bags(reader, plan).winners()]
 

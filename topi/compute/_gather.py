@@ -4,10 +4,11 @@ from tvm import te, tirx
 
 from ..spec import Access, Dot, Read, Selection, Tensor, accumulator, shape_of
 from ..tir import TRUE, Coords, Expr, Requirement, combine, constant, guarded, i64, ravel_index
-from ._reader import Reader, element
+from ._reader import Reader, defines, element, helper
 from ._tensors import compute, reducer
 
 
+@defines
 def read(reader: Reader, plan: Read) -> list[te.Tensor]:
     selection, dtype = plan.selection, plan.source.dtype
 
@@ -29,6 +30,7 @@ def read(reader: Reader, plan: Read) -> list[te.Tensor]:
     return [compute(selection.shape, value, reader.name)]
 
 
+@helper
 def positions(reader: Reader, a: Tensor, selection: Selection) -> list[te.Tensor]:
     def value(coords: Coords) -> Expr:
         flat = ravel_index(reader.locate(selection.access, coords), a.shape)
@@ -37,6 +39,7 @@ def positions(reader: Reader, a: Tensor, selection: Selection) -> list[te.Tensor
     return [compute(selection.shape, value, reader.name)]
 
 
+@defines
 def dot(reader: Reader, plan: Dot) -> list[te.Tensor]:
     *shape, width = plan.shape
     wide = accumulator(plan.dtype)

@@ -19,12 +19,13 @@ from ..tir import (
     position,
     unsigned,
 )
-from ._reader import Reader
+from ._reader import Reader, helper
 from ._tensors import extern
 
 _BLOCK = 512
 
 
+@helper
 def group(reader: Reader, ids: Tensor, segments: Dim, mode: str) -> list[te.Tensor]:
     count = i64(ids.shape[0])
 
@@ -51,6 +52,7 @@ def group(reader: Reader, ids: Tensor, segments: Dim, mode: str) -> list[te.Tens
     return extern(reader.name, [((count,), "int64"), ((segments + 1,), "int64")], write)
 
 
+@helper
 def sorted_offsets(reader: Reader, ids: Tensor, segments: Dim) -> list[te.Tensor]:
     count, last = i64(ids.shape[0]), i64(segments)
 

@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from ..spec import MASK_BLOCK, Dim, MaskedRead
 from ..tir import TRUE, Buffer, Code, Expr, guarded, i64, product, unravel_index
-from ._reader import Reader
+from ._reader import Reader, defines
 from ._tensors import compute, extern
 
 
@@ -44,6 +44,7 @@ def mask_positions(mask: te.Tensor, starts: te.Tensor, count: Dim) -> te.Tensor:
     return extern("mask_positions", [((count,), "int64")], write)[0]
 
 
+@defines
 def read(reader: Reader, plan: MaskedRead) -> list[te.Tensor]:
     (result,), mask = plan.results, plan.mask.value
     count, *row = result.shape

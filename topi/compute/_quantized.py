@@ -8,10 +8,11 @@ from tvm import te
 from ..spec import Quantized, QuantizedBags, QuantizedRead, Tensor, accumulator, is_one
 from ..tir import Coords, Expr, all_of, guarded, i64, none_dropped, position
 from . import _bags
-from ._reader import Reader, element
+from ._reader import Reader, defines, element
 from ._tensors import compute
 
 
+@defines
 def read(reader: Reader, plan: QuantizedRead) -> list[te.Tensor]:
     (result,), rows = plan.results, plan.table.codes.shape[0]
 
@@ -24,6 +25,7 @@ def read(reader: Reader, plan: QuantizedRead) -> list[te.Tensor]:
     return [compute(result.shape, value, reader.name)]
 
 
+@defines
 def bags(reader: Reader, plan: QuantizedBags) -> list[te.Tensor]:
     table = replace(plan.bags.table, value=partial(_dequantized, plan.table))
     return _bags.bags(reader, replace(plan.bags, table=table))

@@ -1,10 +1,11 @@
-"""Turns a plan's accesses into expressions."""
+"""What definitions share: their register, and the reading of a plan's accesses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar, get_type_hints
 
 from tvm import te, tirx
 
-from ..spec import Access, Call, Lookup, Operand, Selection, Step, Tensor, Unravel, shape_of
+from ..spec import Access, Call, Lookup, Operand, Plan, Selection, Step, Tensor, Unravel, shape_of
 from ..tir import (
     Coords,
     Expr,
@@ -17,6 +18,26 @@ from ..tir import (
     unravel_index,
 )
 from ._symbolic import SymbolicChecks
+
+Definition = TypeVar("Definition", bound=Callable[..., list[te.Tensor]])
+HELPERS: dict[str, Callable[..., list[te.Tensor]]] = {}
+_BY_PLAN: dict[type, Callable[..., list[te.Tensor]]] = {}
+
+
+def defines(definition: Definition) -> Definition:
+    """Registers a function `(reader, plan)` for the class that its `plan` is annotated with."""
+    _BY_PLAN[get_type_hints(definition)["plan"]] = definition
+    return definition
+
+
+def helper(definition: Definition) -> Definition:
+    """Registers a function `(reader, *arguments)` for the `Helper` that has its name."""
+    HELPERS[definition.__name__] = definition
+    return definition
+
+
+def definition_of(plan: Plan) -> Callable[..., list[te.Tensor]]:
+    return next(_BY_PLAN[kind] for kind in type(plan).__mro__ if kind in _BY_PLAN)
 
 
 class Reader:

@@ -1,13 +1,14 @@
 """The scatter primitive: a copy of the data, then the plain loop over the indices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from tvm import te
 from tvm.ir import StringImm
 
-from ..spec import Access, Write, accumulator
+from ..spec import Access, Shape, Write, accumulates, accumulator
 from ..tir import (
     ACCUMULATE,
     COMBINE,
@@ -27,25 +28,63 @@ from ..tir import (
     i64,
     identity,
 )
-from ._reader import Reader
+from ._reader import Reader, defines
 from ._tensors import extern, full
 
 
+@dataclass(frozen=True)
+class Updates:
+    """One for each point of `shape` that `exists`."""
+
+    shape: Shape
+    exists: Callable[[Coords], Expr]
+    target: Callable[[Coords], list[Expr]]
+    value: Callable[[Coords, str], Expr]  # in the given type
+    reduction: str
+    include_self: bool = True
+    is_total: bool = False
+
+
+@defines
 def write(reader: Reader, plan: Write) -> list[te.Tensor]:
     shape, dtype = plan.data.shape, plan.data.dtype
     data = plan.data.value if plan.initial is None else full(shape, plan.initial, dtype)
-    outputs = [(shape, dtype)]
-    if plan.accumulates:
-        outputs += [(shape, accumulator(dtype, plan.reduction)), (shape, "int64")]
+    return [scattered(reader.name, data, shape, [_updates_of(reader, plan)])]
+
+
+def scattered(name: str, data: te.Tensor, shape: Shape, batches: Sequence[Updates]) -> te.Tensor:
+    """`data`, after each of the `batches` in turn."""
+    dtype = str(data.dtype)
+    outputs, wide = [(shape, dtype)], [x for x in batches if accumulates(dtype, x.reduction)]
+    if wide:
+        outputs += [(shape, accumulator(dtype, wide[0].reduction)), (shape, "int64")]
 
     def body(code: Code, out: Buffer, *scratch: Buffer) -> None:
         with code.grid(shape) as coords:
             code.store(out, coords, data(*coords))
-        with code.attribute(TOTAL, TRUE) if plan.is_total else nullcontext():
-            loops = _Loops(code, reader, plan)
-            loops.accumulate(out, *scratch) if plan.accumulates else loops.update(out)
+        for updates in batches:
+            with code.attribute(TOTAL, TRUE) if updates.is_total else nullcontext():
+                loops = _Loops(code, updates, dtype)
+                loops.accumulate(out, *scratch) if updates in wide else loops.update(out)
 
-    return extern(reader.name, outputs, body)[:1]
+    return extern(name, outputs, body)[0]
+
+
+def _updates_of(reader: Reader, plan: Write) -> Updates:
+    selection = plan.selection
+
+    def exists(coords: Coords) -> Expr:
+        return guarded(reader.holds, reader.reaches(selection, coords, plan.values), FALSE)
+
+    def value(coords: Coords, dtype: str) -> Expr:
+        def read(access: Access) -> Expr:
+            return reader.element(access, coords, plan.data.dtype).astype(dtype)
+
+        found = read(plan.values)
+        return found if plan.scale is None else combine("mul", found, read(plan.scale))
+
+    target, how = partial(reader.locate, selection.access), (plan.include_self, plan.is_total)
+    return Updates(selection.shape, exists, target, value, plan.reduction, *how)
 
 
 def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
@@ -54,9 +93,9 @@ def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
     def body(code: Code, out: Buffer) -> None:
         with code.grid(plan.data.shape) as coords:
             code.store(out, coords, i64(-1))
-        loops = _Loops(code, reader, plan)
+        loops = _Loops(code, _updates_of(reader, plan), plan.data.dtype)
         with loops.each_update() as (at, (row,)), code.attribute(WINNER, StringImm(plan.reduction)):
-            value, best = (loops.value(x, plan.data.dtype) for x in (at, [out[row]]))
+            value, best = (loops.updates.value(x, loops.dtype) for x in (at, [out[row]]))
             code.evaluate(out[row])
             code.evaluate(value)
             with code.when(guarded(out[row] >= 0, beats(plan.reduction, value, best), TRUE)):
@@ -68,24 +107,14 @@ def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
 @dataclass(frozen=True)
 class _Loops:
     code: Code
-    reader: Reader
-    plan: Write
+    updates: Updates
+    dtype: str
 
     @contextmanager
     def each_update(self) -> Iterator[tuple[Coords, list[Expr]]]:
         """The coordinates of each update that is not dropped, and those of its destination."""
-        reader, selection = self.reader, self.plan.selection
-        with self.code.grid(selection.shape) as coords:
-            exists = reader.reaches(selection, coords, self.plan.values)
-            with self.code.when(guarded(reader.holds, exists, FALSE)):
-                yield coords, reader.locate(selection.access, coords)
-
-    def value(self, coords: Coords, dtype: str) -> Expr:
-        def read(access: Access) -> Expr:
-            return self.reader.element(access, coords, self.plan.data.dtype).astype(dtype)
-
-        value, scale = read(self.plan.values), self.plan.scale
-        return value if scale is None else combine("mul", value, read(scale))
+        with self.code.grid(self.updates.shape) as at, self.code.when(self.updates.exists(at)):
+            yield at, self.updates.target(at)
 
     def combine(self, out: Buffer, target: list[Expr], combiner: str, value: Expr) -> None:
         with self.code.attribute(COMBINE, StringImm(combiner)):
@@ -93,26 +122,26 @@ class _Loops:
             self.code.store(out, target, combine(combiner, out[tuple(target)], value))
 
     def update(self, out: Buffer) -> None:
-        reduction, dtype = self.plan.reduction, self.plan.data.dtype
-        if not self.plan.include_self and reduction != "update":
+        reduction, dtype = self.updates.reduction, self.dtype
+        if not self.updates.include_self and reduction != "update":
             with self.each_update() as (_, target):
                 self.combine(out, target, "update", identity(reduction, dtype))
         with self.each_update() as (coords, target):
-            self.combine(out, target, reduction, self.value(coords, dtype))
+            self.combine(out, target, reduction, self.updates.value(coords, dtype))
 
     def accumulate(self, out: Buffer, totals: Buffer, counts: Buffer) -> None:
         """Keep wide totals in scratch, and round each once. Schedules need no such scratch."""
-        code, plan = self.code, self.plan
-        how = Accumulation(plan.reduction, plan.include_self, plan.data.dtype)
+        code, updates = self.code, self.updates
+        how = Accumulation(updates.reduction, updates.include_self, self.dtype)
         with code.attribute(UNSCHEDULED, TRUE), self.each_update() as (_, target):
             code.store(totals, target, how.initial(out[tuple(target)]))
             code.store(counts, target, i64(0))
         with (
             self.each_update() as (coords, target),
-            code.attribute(ACCUMULATE, i64(int(plan.include_self))),
-            code.attribute(COMBINE, StringImm(plan.reduction)),
+            code.attribute(ACCUMULATE, i64(int(updates.include_self))),
+            code.attribute(COMBINE, StringImm(updates.reduction)),
         ):
-            at, value = tuple(target), self.value(coords, how.wide)
+            at, value = tuple(target), updates.value(coords, how.wide)
             code.evaluate(out[at])
             code.evaluate(value)
             code.store(totals, target, combine(how.combiner, totals[at], value))

@@ -35,7 +35,7 @@ from ..tir import (
     position,
 )
 from ._gather_reduce import Groups, Term
-from ._reader import Reader
+from ._reader import Reader, defines, helper
 from ._scatter import winners_of_vector, write
 from ._symbolic import described
 from ._tensors import compute, extern
@@ -43,10 +43,11 @@ from ._tensors import compute, extern
 Element = Callable[[Coords, Coords], Expr]  # of a member's coordinates, and its place in the result
 
 
+@defines
 def segment_reduce(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
     if plan.grouping.offsets is None:
         return write(reader, plan)
-    groups, dtype = _Groups(reader, plan.grouping, plan.segments, plan.axis), plan.data.dtype
+    groups, dtype = SegmentGroups(reader, plan.grouping, plan.segments, plan.axis), plan.data.dtype
 
     def of_member(access: Access) -> Term:
         return lambda rank, at: reader.element(access, groups.place(rank, at), dtype)
@@ -69,7 +70,7 @@ def reduce_elements(
     if plan.grouping.offsets is None:
         elements = _each_member(reader, plan, constant(0, dtype), element)
         return write(reader, _reducing(plan, elements, reduction))[0]
-    groups = _Groups(reader, plan.grouping, plan.segments, plan.axis)
+    groups = SegmentGroups(reader, plan.grouping, plan.segments, plan.axis)
     value: Term = lambda rank, at: element(groups.place(rank, at), at)  # noqa: E731
     return groups.gather_reduce(plan.data.shape, dtype, reduction, value)
 
@@ -78,9 +79,10 @@ def segment_sizes(reader: Reader, ones: SegmentReduce) -> Callable[[Expr], Expr]
     """From a segment to its number of members, which is the sum `ones`."""
     if ones.grouping.offsets is None:
         return write(reader, ones)[0]
-    return _Groups(reader, ones.grouping, ones.segments).size
+    return SegmentGroups(reader, ones.grouping, ones.segments).size
 
 
+@helper
 def segment_ids(reader: Reader, offsets: Tensor, count: Dim) -> list[te.Tensor]:
     def fill(code: Code, ids: Buffer) -> None:
         with code.loop("member", count) as member:
@@ -95,6 +97,7 @@ def segment_ids(reader: Reader, offsets: Tensor, count: Dim) -> list[te.Tensor]:
     return extern(reader.name, [((count,), "int64")], fill)
 
 
+@helper
 def first_winners(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
     if plan.grouping.offsets is None and len(plan.data.shape) == 1:
         return winners_of_vector(reader, plan)
@@ -115,7 +118,7 @@ def first_winners(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
             lambda at, peak: candidate(values.value(*at), peak, at[plan.axis]),
         )
         return write(reader, replace(_reducing(plan, members, "min"), initial=-1))
-    groups = _Groups(reader, plan.grouping, plan.segments, plan.axis)
+    groups = SegmentGroups(reader, plan.grouping, plan.segments, plan.axis)
 
     def term(rank: Expr, coords: Coords) -> Expr:
         member = groups.member(rank)
@@ -126,6 +129,7 @@ def first_winners(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
     return [compute(shape, finish, reader.name)]
 
 
+@defines
 def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
     values, dtype, segmented = plan.values.value, plan.values.dtype, plan.peaks
     wide, (peaks,) = accumulator(dtype), segment_reduce(reader, segmented)
@@ -146,6 +150,7 @@ def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
     return [_by_member(reader, segmented, totals, constant(0, dtype), share)]
 
 
+@defines
 def softmax_change(reader: Reader, plan: SoftmaxChange) -> list[te.Tensor]:
     dtype = plan.values.dtype
 
@@ -164,10 +169,11 @@ def softmax_change(reader: Reader, plan: SoftmaxChange) -> list[te.Tensor]:
     return [_by_member(reader, plan.peaks, means, constant(0, dtype), centred)]
 
 
+@defines
 def winner_sums(reader: Reader, plan: WinnerSums) -> list[te.Tensor]:
     edges, (result,) = plan.edges, plan.results
     mode, zero = edges.selection.mode, constant(0, result.dtype)
-    groups = _Groups(reader, plan.grouping, edges.segments)
+    groups = SegmentGroups(reader, plan.grouping, edges.segments)
     ends = {"segments": (edges.segments, plan.peaks), "sources": (edges.sources, edges.table)}
     lookups = {end: groups.lookup(*ends[end], mode) for end in ends if end != plan.keep}
 
@@ -201,7 +207,7 @@ def winner_sums(reader: Reader, plan: WinnerSums) -> list[te.Tensor]:
     ]
 
 
-class _Groups(Groups):
+class SegmentGroups(Groups):
     """The members of all segments. A member's rank is its place in the grouping's order."""
 
     def __init__(self, reader: Reader, grouping: Grouping, ids: Tensor, axis: int = 0) -> None:
@@ -217,7 +223,7 @@ class _Groups(Groups):
         """The coordinates of a member's element, for those of an element of the result."""
         return _moved(coords, self._axis, self.member(rank))
 
-    def _in_order(self, indices: Tensor) -> te.Tensor:
+    def in_order(self, indices: Tensor) -> te.Tensor:
         """A copy, so that a prefetch can tell which rows are to come."""
         if self._grouping.order is None:
             return indices.value
@@ -227,7 +233,7 @@ class _Groups(Groups):
 
     def lookup(self, indices: Tensor, table: Tensor, mode: str) -> Callable[[Expr], Expr]:
         """From a member's rank to the row of `table` that `indices` give it."""
-        rows, name = self._in_order(indices), self._reader.name
+        rows, name = self.in_order(indices), self._reader.name
         return lambda rank: position(rows(rank), table.shape[0], mode, name, "axis 0")
 
     def _ends(self, segment: Expr) -> tuple[Expr, Expr]:

@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from ..spec import Operand, Segmented, Statistic
 from ..tir import Coords, Expr, is_nan
-from ._reader import Reader, element
+from ._reader import Reader, defines, element
 from ._segments import Element, reduce_elements, segment_reduce, segment_sizes
 from ._tensors import compute
 
@@ -24,6 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {
 }
 
 
+@defines
 def statistic(reader: Reader, plan: Statistic) -> list[te.Tensor]:
     steps = _InKernel(reader, plan)
     return [steps.stored(steps.result())]

@@ -21,10 +21,11 @@ from ..tir import (
     position,
     unsigned,
 )
-from ._reader import Reader, element
+from ._reader import Reader, defines, element, helper
 from ._tensors import extern
 
 
+@helper
 def table_rows(reader: Reader, indices: Tensor, offsets: Tensor, layout: Tensor) -> list[te.Tensor]:
     size, tables, count = i64(indices.shape[0]), i64(layout.shape[0]), i64(offsets.shape[0]) - 1
 
@@ -54,6 +55,7 @@ def table_rows(reader: Reader, indices: Tensor, offsets: Tensor, layout: Tensor)
     return extern(reader.name, [((size,), "int64")] * 3, write)
 
 
+@defines
 def update_rows(reader: Reader, plan: RowUpdate) -> list[te.Tensor]:
     dtype, (rows, _), width = plan.table.dtype, plan.table.shape, plan.width
     outputs = [(result.shape, result.dtype) for result in plan.results]

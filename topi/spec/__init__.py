@@ -18,7 +18,7 @@ from ._operator import (
     warn_if_unchecked,
     warn_unchecked,
 )
-from ._plans import Bags, Dot, Helper, Plan, Read, Result, Write
+from ._plans import Bags, Dot, Fusion, Helper, Plan, Read, Result, Write
 from ._primitives import gathered, scattered, updates_of
 from ._quantized import Quantized, QuantizedBags, QuantizedRead, quantized_bag, quantized_take
 from ._reads import (
@@ -59,6 +59,7 @@ from ._tensors import (
     Shape,
     Symbol,
     Tensor,
+    accumulates,
     accumulator,
     is_float,
     is_integer,
@@ -79,7 +80,8 @@ from ._writes import (
     scatter_elements,
     scatter_nd,
 )
-from .derivatives import OnTensors, derivative, operands_read, reads_result
+from .derivatives import OnTensors, derivative, derivative_class
+from .expressions import NUMBER_TYPES, Expression, Loops, expression
 
 __all__ = [
     "DROPPING_MODES",
@@ -87,6 +89,7 @@ __all__ = [
     "MAX_ELEMENTS",
     "MAX_UPDATED_WIDTH",
     "MODES",
+    "NUMBER_TYPES",
     "OPERATORS",
     "SAVED_DEFAULTS",
     "Access",
@@ -97,12 +100,15 @@ __all__ = [
     "Coordinate",
     "Dim",
     "Dot",
+    "Expression",
+    "Fusion",
     "GatherDot",
     "GatherReduce",
     "Grouping",
     "Helper",
     "Listed",
     "Lookup",
+    "Loops",
     "MaskedRead",
     "OnTensors",
     "Operand",
@@ -128,14 +134,17 @@ __all__ = [
     "Unravel",
     "WinnerSums",
     "Write",
+    "accumulates",
     "accumulator",
     "bag_members",
     "bag_winners",
     "check_integer",
     "decode_key",
     "derivative",
+    "derivative_class",
     "embedding_bag",
     "encode_key",
+    "expression",
     "gather",
     "gather_dot",
     "gather_elements",
@@ -156,7 +165,6 @@ __all__ = [
     "mask_positions",
     "mask_read",
     "mask_starts",
-    "operands_read",
     "parts_of",
     "place",
     "positions",
@@ -164,7 +172,6 @@ __all__ = [
     "put",
     "quantized_bag",
     "quantized_take",
-    "reads_result",
     "reduced_type",
     "scatter",
     "scatter_elements",

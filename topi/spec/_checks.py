@@ -95,6 +95,12 @@ class Checks:
         if shape := self.values(name, value, dtype):
             raise self.error(ValueError, f"{name} must be one number, but has shape {shape}")
 
+    def number_type(self, name: str, value: object) -> str:
+        """Of a number that is not one of Python's."""
+        if self.as_length(value) is None:
+            raise self.error(TypeError, f"{name} must be a tensor or a number, not {value!r}")
+        return "int64"
+
     def result_type(self, dtype: str, reduction: str, keep_dtype: object) -> str:
         """NumPy's type for the reduction. With `keep_dtype`, a sum, product or mean has `dtype`."""
         if not self.flag("keep_dtype", keep_dtype) or reduction in ("count", "var", "std"):

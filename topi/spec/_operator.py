@@ -24,6 +24,11 @@ class Role(enum.Enum):
     POINTS = enum.auto()  # indices whose last axis holds coordinates, and so is fixed in a kernel
     INDEX_LIST = enum.auto()  # any number of indices, masks and integers
     LENGTH = enum.auto()  # an integer that a kernel takes as an argument
+    OPERAND_LIST = enum.auto()  # any number of tensors and numbers, each of its own type
+
+    @property
+    def is_list(self) -> bool:
+        return self in (Role.INDEX_LIST, Role.OPERAND_LIST)
 
     @property
     def has_data_type(self) -> bool:
@@ -32,7 +37,7 @@ class Role(enum.Enum):
     @property
     def holds_elements(self) -> bool:
         """Whether it holds elements of the data or the result, rather than indices or a length."""
-        return self.has_data_type or self is Role.FILL
+        return self.has_data_type or self in (Role.FILL, Role.OPERAND_LIST)
 
 
 Data: TypeAlias = Annotated[Tensor, Role.DATA]
@@ -43,6 +48,7 @@ Indices: TypeAlias = Annotated[Tensor, Role.INDICES]
 OptionalIndices: TypeAlias = Annotated[Tensor | None, Role.INDICES]
 Points: TypeAlias = Annotated[Tensor, Role.POINTS]
 IndexList: TypeAlias = Annotated[Sequence[Any], Role.INDEX_LIST]
+OperandList: TypeAlias = Annotated[Sequence[Any], Role.OPERAND_LIST]
 Length: TypeAlias = Annotated[Dim, Role.LENGTH]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -75,9 +81,7 @@ class Operator:
         """The argument that each of `count` operands belongs to."""
         listed = count - len(self.roles) + 1
         return [
-            name
-            for name, role in self.roles.items()
-            for _ in range(listed if role is Role.INDEX_LIST else 1)
+            name for name, role in self.roles.items() for _ in range(listed if role.is_list else 1)
         ]
 
     def roles_of(self, count: int) -> list[Role]:
@@ -90,18 +94,16 @@ class Operator:
         operands = [
             operand
             for name, role in self.roles.items()
-            for operand in (given[name] if role is Role.INDEX_LIST else [given.get(name)])
+            for operand in (given[name] if role.is_list else [given.get(name)])
         ]
         bound.apply_defaults()
         return tuple(operands), tuple(bound.arguments[name] for name in self.attributes)
 
     def check(self, check: Checks, operands: Sequence[Any], attributes: Sequence[Any]) -> "Call":
         given = dict(zip(self.attributes, attributes, strict=True))
-        arguments: dict[str, Any] = {
-            name: [] for name, role in self.roles.items() if role is Role.INDEX_LIST
-        }
+        arguments: dict[str, Any] = {name: [] for name, role in self.roles.items() if role.is_list}
         for name, operand in zip(self.labels(len(operands)), operands, strict=True):
-            if self.roles[name] is Role.INDEX_LIST:
+            if self.roles[name].is_list:
                 arguments[name].append(operand)
             elif operand is not None or self._is_required(name):
                 arguments[name] = operand

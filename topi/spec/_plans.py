@@ -1,11 +1,12 @@
 """What an operator's description returns: its results, and which primitive computes them."""
 
+import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from ._access import Access, Selection
-from ._tensors import Operand, Shape, Tensor, accumulator
+from ._tensors import Operand, Shape, Tensor
 
 
 @dataclass(frozen=True)
@@ -15,10 +16,31 @@ class Result:
     updates: Tensor | None = None  # the operand that this is a changed copy of; it may be reused
 
 
+class Fusion(enum.Enum):
+    """Which neighbours in a graph a plan's kernel may take in."""
+
+    NONE = enum.auto()
+    PRODUCERS = enum.auto()
+    BOTH_SIDES = enum.auto()
+
+
 class Plan(ABC):
+    """Its definition, and its derivative, each register for its class where they are written."""
+
+    gives_list: ClassVar[bool] = False  # of results that have no derivative
+
+    @property
+    def fusion(self) -> Fusion:
+        return Fusion.PRODUCERS
+
     @property
     @abstractmethod
     def results(self) -> tuple[Result, ...]: ...
+
+    @property
+    def is_linear(self) -> bool:
+        """In its data and values together, so that a derivative needs only their shapes."""
+        return False
 
     @property
     def only_moves(self) -> bool:
@@ -35,9 +57,15 @@ class Read(Plan):
     fill_value: Operand = 0
     refusal: str = ""  # where given, an index that is not negative is a ValueError with this text
 
+    fusion = Fusion.BOTH_SIDES
+
     @property
     def results(self) -> tuple[Result, ...]:
         return (Result(self.selection.shape, self.source.dtype),)
+
+    @property
+    def is_linear(self) -> bool:
+        return not self.refusal
 
     @property
     def only_moves(self) -> bool:
@@ -67,10 +95,9 @@ class Write(Plan):
         return self.reduction == "update"
 
     @property
-    def accumulates(self) -> bool:
-        """Whether a destination needs a running total or a count that it cannot hold itself."""
-        is_narrow = accumulator(self.data.dtype) != self.data.dtype
-        return self.reduction == "mean" or (is_narrow and self.reduction in ("add", "mul"))
+    def is_linear(self) -> bool:
+        is_scaled = self.scale is not None and isinstance(self.scale.operand, Tensor)
+        return self.reduction in ("update", "add", "mean") and not is_scaled
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +118,10 @@ class Bags(Plan):
     def shape(self) -> Shape:
         count = (self.offsets or self.indices).shape[0]
         return count - 1 if self.include_last_offset else count, self.table.shape[1]
+
+    @property
+    def is_linear(self) -> bool:
+        return self.reduce != "max" and self.weights is None
 
     @property
     def leaves_out(self) -> bool:
@@ -123,6 +154,8 @@ class Helper(Plan):
     name: str
     arguments: tuple[Any, ...]
     shapes: tuple[Shape, ...]
+
+    fusion, gives_list = Fusion.NONE, True
 
     @property
     def results(self) -> tuple[Result, ...]:

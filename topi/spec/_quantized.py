@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ._bags import embedding_bag
 from ._checks import Checks
 from ._operator import Data, Indices, Operator, OptionalIndices, OptionalValues, Values
-from ._plans import Bags, Plan, Result
+from ._plans import Bags, Fusion, Plan, Result
 from ._tensors import Operand, Tensor, is_float
 
 
@@ -61,6 +61,8 @@ class QuantizedRead(Plan):
     indices: Tensor
     mode: str
     fill_value: Operand
+
+    fusion = Fusion.BOTH_SIDES
 
     @property
     def results(self) -> tuple[Result, ...]:

@@ -20,7 +20,7 @@ from ._operator import (
     OptionalValues,
     Values,
 )
-from ._plans import Dot, Helper, Plan, Result, Write
+from ._plans import Dot, Fusion, Helper, Plan, Result, Write
 from ._tensors import Dim, Operand, Shape, Tensor, is_float
 from ._writes import REDUCTIONS
 
@@ -67,6 +67,8 @@ class Statistic(Plan):
     ddof: int
     fill_value: Operand | None
 
+    fusion = Fusion.NONE
+
     @property
     def results(self) -> tuple[Result, ...]:
         return (Result(self.plain.data.shape, self.dtype),)
@@ -87,6 +89,8 @@ class GatherDot(Dot):
 class Softmax(Plan):
     values: Tensor
     peaks: SegmentReduce
+
+    fusion = Fusion.NONE
 
     @property
     def results(self) -> tuple[Result, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ._checks import Checks
 from ._operator import Data, Indices, Operator, OptionalValues, Values
-from ._plans import Helper, Plan, Result
+from ._plans import Fusion, Helper, Plan, Result
 from ._tensors import Operand, Tensor
 
 MAX_UPDATED_WIDTH = 1 << 14  # a row's gradient is summed on a thread's stack
@@ -23,6 +23,8 @@ class RowUpdate(Plan):
     lr: Operand
     eps: Operand
     width: int
+
+    fusion, gives_list = Fusion.NONE, True
 
     @property
     def results(self) -> tuple[Result, ...]:

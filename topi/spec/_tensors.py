@@ -69,3 +69,8 @@ def accumulator(dtype: str, reduction: str = "add") -> str:
     if reduction == "mean" and is_integer(dtype) and dtype != "uint64":
         return "int64"
     return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def accumulates(dtype: str, reduction: str) -> bool:
+    """Whether a destination needs a running total or a count that it cannot hold itself."""
+    return reduction == "mean" or (accumulator(dtype) != dtype and reduction in ("add", "mul"))

@@ -55,6 +55,8 @@ def _quotient(total: Expr, count: Expr) -> Expr:
 
 def is_nan(value: Expr) -> Expr:
     """By its bits: TVM folds `x != x` to false, and does not vectorise `isnan`."""
+    if isinstance(value, tirx.FloatImm):  # CUDA C cannot take the bits of a literal
+        return constant(np.isnan(value.value), "bool")
     value = value.astype(accumulator(dtype_of(value)))
     limits = np.finfo(dtype_of(value))
     bits = f"int{limits.bits}"

@@ -44,9 +44,9 @@ def static(dim: Dim) -> Dim:
 
 def unsigned(value: Dim) -> Expr:
     """The bits of a 64-bit integer as uint64. TVM's simplifier may drop a cast, but not this."""
-    if isinstance(value, int | tirx.IntImm) and int(value) >= 0:
-        return tirx.const(int(value), "uint64")
-    expr = i64(value) if isinstance(value, int) else cast(Expr, value)
+    if isinstance(value, int | tirx.IntImm):
+        return tirx.const(int(value) % 2**64, "uint64")
+    expr = cast(Expr, value)
     return expr if dtype_of(expr) == "uint64" else tirx.reinterpret("uint64", i64(expr))
 
 

@@ -5,6 +5,7 @@ from tvm import tirx
 
 from ._expr import TRUE, is_constant
 from ._failure import then, throw
+from ._formulas import FORMULA, expanded
 from ._markers import POSITION, REQUIRE, Position, Requirement
 from ._types import Call, Expr
 
@@ -31,8 +32,10 @@ def _lower_on_device(call: Call) -> Expr:
     )
 
 
-for _name in (POSITION, REQUIRE):
+for _name in (POSITION, REQUIRE, FORMULA):
     tvm.ir.register_op_attr(_name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
     tvm.ir.register_op_attr(_name, "TScriptPrinterName", _name)
+tirx.register_intrin_lowering(FORMULA, "default", f=expanded)
+for _name in (POSITION, REQUIRE):
     tirx.register_intrin_lowering(_name, "llvm", f=_lower_on_host)
     tirx.register_intrin_lowering(_name, "default", f=_lower_on_device)

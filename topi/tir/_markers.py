@@ -6,40 +6,79 @@ where to test them. Saved modules hold markers, so their arguments must not chan
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 from tvm import tirx
 from tvm.ir import StringImm
 
 from ..spec import DROPPING_MODES, Dim
-from ._expr import TRUE, all_of, calls, collect, dtype_of, i64, is_call, is_constant, unsigned
+from ._expr import (
+    FALSE,
+    IF_THEN_ELSE,
+    TRUE,
+    all_of,
+    calls,
+    collect,
+    dtype_of,
+    guarded,
+    i64,
+    is_call,
+    is_constant,
+    unsigned,
+)
 from ._failure import Failure
 from ._types import Call, Expr
 
 TRUSTED = "trusted"  # `raise` without its check: what `check_indices=False` turns it into
 POSITION = "takeput.position"
 REQUIRE = "takeput.require"
+USERS_POSITION = "te.compute"  # the operator that a position in a user's own expression names
+DIVISOR = "a divisor"  # the axis of a position that is out of range where a divisor is 0
 
 
 @dataclass(frozen=True)
 class Position:
-    """The index `raw` into an axis of length `length`, under `mode`."""
+    """The index `raw` into an axis of length `length`, under `mode`.
+
+    With a condition `when`, it is checked only where that holds. Elsewhere it must not be used.
+    """
 
     raw: Expr  # int64 or uint64
     length: Expr
     mode: str
     operator: str
     axis: str
+    when: Expr | None = None
 
     @staticmethod
     def of(call: Call) -> "Position":
-        raw, length, *words = call.args
-        return Position(raw, length, *(str(word.value) for word in words))
+        raw, length, mode, operator, axis, *when = call.args
+        return Position(raw, length, str(mode.value), str(operator.value), str(axis.value), *when)
 
     def marker(self) -> Call:
         words = (StringImm(word) for word in (self.mode, self.operator, self.axis))
-        return tirx.call_intrin("int64", POSITION, self.raw, self.length, *words)
+        when = () if self.when is None else (self.when,)
+        return tirx.call_intrin("int64", POSITION, self.raw, self.length, *words, *when)
+
+    def only_if(self, condition: Expr) -> "Position":
+        """For an index in a branch. Rules compute positions ahead of the branches that use them."""
+        index = replace(
+            self, when=guarded(condition, TRUE if self.when is None else self.when, FALSE)
+        )
+        return index.trusted() if self.mode == "fast" else index
+
+    def trusted(self) -> "Position":
+        """Without its check. In a branch it may be anything, and must stay harmless."""
+        if self.is_in_branch and (self.raises or self.mode == "fast"):
+            return replace(self, mode="raise" if self.mode == "raise" else "strict", when=FALSE)
+        return replace(self, mode={"raise": TRUSTED, "strict": "fast"}.get(self.mode, self.mode))
+
+    @property
+    def is_in_branch(self) -> bool:
+        return self.when is not None and (
+            is_call(self.when, IF_THEN_ELSE) or is_constant(self.when, 0)
+        )
 
     @property
     def raises(self) -> bool:
@@ -70,6 +109,7 @@ class Position:
         if self.mode == "wrap":
             if is_constant(length, 0):
                 return i64(0)
+            length = length if self.when is None else tirx.max(length, 1)
             folded = raw % length if self._signed else i64(self.raw % unsigned(length))
             return tirx.if_then_else(self.inside(), raw, folded)
         position = self._counted()
@@ -80,11 +120,19 @@ class Position:
         return tirx.Select(self._below_length(self.raw), self.unchecked(), i64(0))
 
     def valid(self) -> Expr:
-        if self.raises:
-            return self._below_length(self._counted())
-        return self.length > 0 if self.mode in ("clip", "wrap") else TRUE
+        is_never_checked = self.when is not None and is_constant(self.when, 0)
+        if is_never_checked or not (self.raises or self.mode in ("clip", "wrap")):
+            return TRUE
+        fits = self._below_length(self._counted()) if self.raises else self.length > 0
+        if self.when is None:
+            return fits
+        is_unused = tirx.Not(self.when)
+        return guarded(fits, TRUE, is_unused) if self.is_in_branch else tirx.any(fits, is_unused)
 
     def failure(self) -> Failure:
+        if self.axis == DIVISOR:
+            template = f"{self.operator}: integer division or remainder by zero"
+            return Failure("ZeroDivisionError", template, (i64(0), i64(0), i64(0)))
         index = "%lld" if self._signed else "%llu"
         template = f"{self.operator}: index {index} is out of range for {self.axis} of length %lld"
         return Failure("IndexError", template, (self.unchecked(), self.length, i64(0)))

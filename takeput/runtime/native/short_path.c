@@ -10,7 +10,7 @@
 #include "python.h"
 #include "tvm.h"
 
-enum { MAX_RANK = 32, MAX_OPERANDS = 10, MAX_RESULTS = 4, MAX_ATTRIBUTES = 8 };
+enum { MAX_RANK = 32, MAX_OPERANDS = 24, MAX_RESULTS = 4, MAX_ATTRIBUTES = 8 };
 
 // `short_path.py` fills these three, in this order.
 static struct {

@@ -13,7 +13,7 @@ from ._base import Derivative
 from ._edges import Edges, End
 
 
-class OfBags(Derivative[T]):
+class OfBags(Derivative[T], plans=(Bags,)):
     plan: Bags
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:

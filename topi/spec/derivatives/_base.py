@@ -1,15 +1,38 @@
 """What the derivatives of all plans share."""
 
 from collections.abc import Collection, Mapping
-from typing import Generic
+from typing import Any, Generic
 
 from .._algebra import Algebra, T
 from .._operator import Call
+from .._plans import Plan
 from .._tensors import Operand, Shape, Tensor, accumulator
+
+_BY_PLAN: dict[type, list[type["Derivative[Any]"]]] = {}
 
 
 class Derivative(Generic[T]):
-    """Of one call, whose operands' `value`s are tensors of `ops`."""
+    """Of one call, whose operands' `value`s are tensors of `ops`.
+
+    A subclass names the `plans` that it is for. Among several, the last that suits is taken.
+    """
+
+    reads_result = False
+
+    def __init_subclass__(cls, plans: tuple[type[Plan], ...] = ()) -> None:
+        super().__init_subclass__()
+        for plan in plans:
+            _BY_PLAN.setdefault(plan, []).append(cls)
+
+    @staticmethod
+    def suits(plan: Any) -> bool:
+        return True
+
+    @classmethod
+    def reads(cls, call: Call) -> tuple[list[bool], bool]:
+        """Whether it needs the values of each operand, and those of the result."""
+        roles = call.operator.roles_of(len(call.operands))
+        return [not (call.plan.is_linear and x.has_data_type) for x in roles], cls.reads_result
 
     def __init__(self, ops: Algebra[T], call: Call, result: T | None = None) -> None:
         self.result = result  # the call's own, where the caller has kept it
@@ -46,3 +69,13 @@ class Derivative(Generic[T]):
         ops, wide = self.ops, accumulator(self.dtype)
         divisor = ops.astype(ops.apply("maximum", counts, ops.full((), 1, "int64")), wide)
         return ops.astype(ops.apply("divide", ops.astype(tensor, wide), divisor), self.dtype)
+
+
+def derivative_class(plan: Plan) -> type[Derivative[Any]]:
+    kinds = (x for base in type(plan).__mro__ for x in reversed(_BY_PLAN.get(base, ())))
+    return next((x for x in kinds if x.suits(plan)), Derivative)
+
+
+def derivative(ops: Algebra[T], call: Call, result: T | None = None) -> Derivative[T]:
+    """Where the derivative `reads` it, the call's `result` spares computing it again."""
+    return derivative_class(call.plan)(ops, call, result)

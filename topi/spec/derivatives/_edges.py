@@ -72,10 +72,14 @@ class Edges(Generic[T]):
         return found
 
 
-class OfGatherReduce(Derivative[T]):
+class OfGatherReduce(Derivative[T], plans=(GatherReduce,)):
     """Of a sum or a mean."""
 
     plan: GatherReduce
+
+    @staticmethod
+    def suits(plan: GatherReduce) -> bool:
+        return plan.reduction in ("add", "mean")
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         plan, edges = self.plan, Edges.of(self.ops, self.plan)
@@ -94,7 +98,7 @@ class OfGatherReduce(Derivative[T]):
         return ops.reshape(sizes, (count, *(1 for _ in row)))
 
 
-class OfDot(Derivative[T]):
+class OfDot(Derivative[T], plans=(GatherDot,)):
     plan: GatherDot
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:

@@ -33,10 +33,16 @@ class _Winners(Generic[T]):
         )
 
 
-class OfExtreme(Derivative[T]):
+class OfExtreme(Derivative[T], plans=(SegmentReduce,)):
     """Runs in float32 at least, which can count the ties."""
 
     plan: SegmentReduce
+
+    reads_result = True
+
+    @staticmethod
+    def suits(plan: SegmentReduce) -> bool:
+        return plan.reduction in ("min", "max") and not plan.axis
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         (table, weights), winners, found = self._operands(), self._winners(), {}
@@ -91,7 +97,7 @@ class OfExtreme(Derivative[T]):
         return self.ops.astype(tensor, accumulator(self.dtype))
 
 
-class OfWinnerSums(Derivative[T]):
+class OfWinnerSums(Derivative[T], plans=(WinnerSums,)):
     """It is linear in each factor. Which edges win does not change with a small step."""
 
     plan: WinnerSums

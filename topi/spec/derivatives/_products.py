@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from .._algebra import T
+from .._plans import Read, Write
 from .._primitives import gathered, only_kept, scattered, updates_of
 from .._reads import product_remainder
 from .._tensors import Tensor, accumulator
@@ -13,7 +14,11 @@ from ._writes import OfWrite
 _NEVER = 2**62  # an order of derivative
 
 
-class OfProduct(OfWrite[T]):
+class OfProduct(OfWrite[T], plans=(Write,)):
+    @staticmethod
+    def suits(plan: Write) -> bool:
+        return plan.reduction == "mul"
+
     def tangent(self, tangents: Mapping[Tensor, T]) -> T:
         ops, plan = self.ops, self.plan
         terms = ops.apply("multiply", self._other_factors(), self._update_tangents(tangents))
@@ -81,8 +86,12 @@ class OfProduct(OfWrite[T]):
         return ops.astype(result, self.dtype)
 
 
-class OfRemainder(Derivative[T]):
+class OfRemainder(Derivative[T], plans=(Read,)):
     """Each derivative of `product_remainder` is the same zeros, one order nearer the refusal."""
+
+    @staticmethod
+    def suits(plan: Read) -> bool:
+        return bool(plan.refusal)
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         source = self.call.operands[0]

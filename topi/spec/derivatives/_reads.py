@@ -9,8 +9,12 @@ from .._tensors import Tensor
 from ._base import Derivative
 
 
-class OfRead(Derivative[T]):
+class OfRead(Derivative[T], plans=(Read,)):
     plan: Read
+
+    @staticmethod
+    def suits(plan: Read) -> bool:
+        return not plan.refusal
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         ops, plan, found = self.ops, self.plan, {}

@@ -16,10 +16,12 @@ from ._edges import End
 from ._products import OfProduct
 
 
-class OfSoftmax(Derivative[T]):
+class OfSoftmax(Derivative[T], plans=(Softmax,)):
     """Its Jacobian is symmetric, so both modes are the same product."""
 
     plan: Softmax
+
+    reads_result = True
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         return {self.plan.values: self.tangent({self.plan.values: incoming})}
@@ -36,8 +38,10 @@ class OfSoftmax(Derivative[T]):
         return self.ops.call(operator, *operands, plan.segments.value, count, **how)
 
 
-class OfSoftmaxChange(OfSoftmax[T]):
+class OfSoftmaxChange(OfSoftmax[T], plans=(SoftmaxChange,)):
     plan: SoftmaxChange
+
+    reads_result = False
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         shares, change, found = self.plan.values, self.plan.change, {}
@@ -75,10 +79,14 @@ class OfSoftmaxChange(OfSoftmax[T]):
         return ops.where(kept_by(ops, selection), ops.apply("subtract", *terms), self.dtype)
 
 
-class OfGatheredProduct(Derivative[T]):
+class OfGatheredProduct(Derivative[T], plans=(GatherReduce,)):
     """Each factor's derivative is the product of the others, so here each edge does get a row."""
 
     plan: GatherReduce
+
+    @staticmethod
+    def suits(plan: GatherReduce) -> bool:
+        return plan.reduction == "mul"
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         ops, plan, found = self.ops, self.plan, {}

@@ -9,7 +9,7 @@ from .._primitives import gathered, only_kept
 from .._segments import Statistic, segment_reduce
 from .._statistics import Segmented
 from .._tensors import Operand, Tensor, accumulator, is_float
-from ._base import Derivative
+from ._base import Derivative, derivative
 from ._edges import End
 
 
@@ -61,7 +61,7 @@ class OnTensors(Segmented[T]):
         return self.reduce(self.plan.values.value, self.plan.reduce, self.plan.dtype)
 
 
-class OfStatistic(Derivative[T]):
+class OfStatistic(Derivative[T], plans=(Statistic,)):
     """A NaN that stands for too few members is a constant, and so is a deviation of 0."""
 
     plan: Statistic
@@ -118,14 +118,19 @@ class OfStatistic(Derivative[T]):
         return steps.apply("divide", shares, steps.replaced(is_constant, 1, divisor, wide))
 
 
-class OfFilled(Derivative[T]):
-    """Of a reduction with a `fill_value`. `unfilled` is the derivative of the same without one."""
+class OfFilled(Derivative[T], plans=(Statistic,)):
+    """Of a reduction with a `fill_value`."""
 
     plan: Statistic
 
-    def __init__(self, ops: Algebra[T], call: Call, unfilled: Derivative[T]) -> None:
+    @staticmethod
+    def suits(plan: Statistic) -> bool:
+        return plan.fill_value is not None
+
+    def __init__(self, ops: Algebra[T], call: Call, result: T | None = None) -> None:
         super().__init__(ops, call)
-        self._unfilled = unfilled
+        operands, attributes = (*call.operands[:-1], None), tuple(call.attributes.values())
+        self._unfilled = derivative(ops, call.operator.check(call.check, operands, attributes))
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
         values, fill = self.plan.values, self.plan.fill_value

@@ -10,7 +10,7 @@ from .._tensors import Tensor, product
 from ._base import Derivative
 
 
-class OfWrite(Derivative[T]):
+class OfWrite(Derivative[T], plans=(Write,)):
     plan: Write
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:

@@ -1,0 +1,175 @@
+"""Positions that are checked ahead of their stage, so that its rule sees plain arithmetic.
+
+They are those that the lengths bound, those that walk a loaded range, and those that another
+position or a loop's length is made from.
+"""
+
+from dataclasses import replace
+from functools import reduce
+
+from tvm import tirx
+
+from topi.tir import (
+    FALSE,
+    POSITION,
+    REQUIRE,
+    TRUE,
+    TRUSTED,
+    Call,
+    Expr,
+    Position,
+    Requirement,
+    all_of,
+    calls,
+    distinct,
+    dtype_of,
+    equal,
+    guarded,
+    i64,
+    is_constant,
+    positions,
+    rewrite_calls,
+    uses,
+    without_checks,
+)
+
+from ._checks import Check, position_check
+from ._stages import Axis, S, Stage, change_axes, loads
+
+_RANGE = "a reduction's range must not decrease or overrun, but %lld is outside %lld to %lld"
+_NOT_FOLDING = "raise", "strict", "fast", TRUSTED
+
+
+def settle(stage: S) -> tuple[S, list[Check]]:
+    """The stage, in which no position lies in another, and the checks that must precede it."""
+    for axis in stage.all_axes():
+        if loads(axis.extent) and not calls(axis.extent, REQUIRE):
+            stage = _with_checked_range(stage, axis)
+    stage, bounded = _without_bounded(stage)
+    stage, conditional = _without_finer_conditions(stage)
+    bounded += conditional
+    extents, found = [axis.extent for axis in stage.all_axes()], positions(stage.parts())
+    if not positions([*extents, *(x.marker().args for x in found)]):
+        return stage, bounded
+    inner = positions([*extents, *(x.raw for x in found)])
+    # A bad inner index spoils an outer one that raises, so the stage notices it in passing.
+    unnoticed = calls([*extents, *(x.raw for x in found if not _can_fail(x))], POSITION)
+    checks = []
+    for index in inner:
+        if check := position_check(stage, _plain(index)):
+            is_first = any(equal(index.marker(), x) for x in unnoticed)
+            checks.append(_made_first(check) if is_first else check)
+    stage = change_axes(
+        stage, lambda axes: tuple(replace(x, extent=without_checks(x.extent)) for x in axes)
+    )
+    return stage.map(_outermost_only), bounded + checks
+
+
+def _without_finer_conditions(stage: S) -> tuple[S, list[Check]]:
+    """A rule binds an index once for its row, where a condition on each element is not known."""
+    checks: list[Check] = []
+
+    def is_finer(index: Position) -> bool:
+        return index.is_in_branch and any(
+            uses(index.when, x.var) and not uses(index.raw, x.var) for x in stage.all_axes()
+        )
+
+    def harmless(call: Call) -> Expr:
+        if not is_finer(index := Position.of(call)):
+            return call
+        if check := position_check(stage, _plain(index)):
+            checks.append(_made_first(check))
+        return replace(index, when=FALSE).marker()
+
+    if not any(map(is_finer, positions(stage.parts()))):
+        return stage, []
+    return stage.map(lambda part: rewrite_calls(part, POSITION, harmless)), checks
+
+
+def _made_first(check: Check) -> Check:
+    return (
+        replace(check, make_first=TRUE, can_fail_midway=False) if check.can_fail_midway else check
+    )
+
+
+def _can_fail(index: Position) -> bool:
+    return index.raises and not is_constant(index.valid(), 1)
+
+
+def _plain(index: Position) -> Position:
+    when = None if index.when is None else without_checks(index.when)
+    return replace(index, raw=without_checks(index.raw), when=when)
+
+
+def _outermost_only(root: Expr) -> Expr:
+    def outermost(call: Call) -> Expr:
+        index = Position.of(call)
+        plain, inner = _plain(index), [x.valid() for x in positions(index.raw) if _can_fail(x)]
+        if not inner or not _can_fail(index):
+            return plain.marker()
+        spoilt = tirx.max_value(dtype_of(index.raw))
+        return replace(plain, raw=tirx.Select(all_of(inner), plain.raw, spoilt)).marker()
+
+    return rewrite_calls(root, POSITION, outermost)
+
+
+def _with_checked_range(stage: S, axis: Axis) -> S:
+    """One check of a range's two ends stands for that of each of its turns."""
+    extent = axis.extent
+    end, start = (extent.a, extent.b) if isinstance(extent, tirx.Sub) else (extent, i64(0))
+    turns = axis.var if is_constant(start, 0) else start + axis.var
+
+    def walks(index: Position) -> bool:
+        return index.when is None and index.mode in _NOT_FOLDING and equal(index.raw, turns)
+
+    lengths = distinct(x.length for x in positions(stage.parts()) if walks(x))
+    limit = reduce(tirx.min, lengths) if lengths else tirx.max_value("int64")
+    lowest = i64(0) if lengths else tirx.min_value("int64")
+    fits = Requirement(start, lowest, limit, _RANGE), Requirement(end, start, limit, _RANGE)
+    checked = Axis(axis.var, guarded(all_of(x.marker() for x in fits), extent, i64(0)))
+    stage = change_axes(
+        stage, lambda axes: tuple(checked if x.var.same_as(axis.var) else x for x in axes)
+    )
+    return stage.map(
+        lambda part: rewrite_calls(part, POSITION, lambda x: turns if walks(Position.of(x)) else x)
+    )
+
+
+def _without_bounded(stage: S) -> tuple[S, list[Check]]:
+    """`x[i + j]` is in range if its last turn is. Only otherwise are its turns searched."""
+    checks: list[Check] = []
+
+    def plain(call: Call) -> Expr:
+        index = Position.of(call)
+        if (
+            index.mode not in _NOT_FOLDING
+            or index.is_in_branch
+            or (top := _largest(stage, index.raw)) is None
+        ):
+            return call
+        if check := position_check(stage, index):
+            checks.append(replace(check, make_first=top >= index.length, can_fail_midway=False))
+        return index.raw
+
+    if not any(_largest(stage, x.raw) is not None for x in positions(stage.parts())):
+        return stage, []
+    return stage.map(lambda part: rewrite_calls(part, POSITION, plain)), checks
+
+
+def _largest(stage: Stage, index: Expr) -> Expr | None:
+    """A bound on an index that is made from loop variables, and is never negative."""
+    if isinstance(index, tirx.IntImm):
+        return index if int(index) >= 0 and str(index.ty.dtype) == "int64" else None
+    if isinstance(index, tirx.Var):
+        extents = (x.extent for x in stage.all_axes() if x.var.same_as(index))
+        return next((extent - 1 for extent in extents if not loads(extent)), None)
+    if not isinstance(index, tirx.Add | tirx.Mul | tirx.FloorDiv | tirx.FloorMod):
+        return None
+    first, second = _largest(stage, index.a), _largest(stage, index.b)
+    if first is None or second is None:
+        return None
+    if isinstance(index, tirx.Add | tirx.Mul):
+        return first + second if isinstance(index, tirx.Add) else first * second
+    if not isinstance(index.b, tirx.IntImm):
+        return None
+    return first // second if isinstance(index, tirx.FloorDiv) else tirx.min(first, second - 1)

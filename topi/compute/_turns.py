@@ -1,0 +1,249 @@
+"""The terms of an expression's line as TIR, at one turn of its loops."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tvm import te, tirx
+
+from ..spec import DROPPING_MODES, Loops, Tensor, is_float, is_integer
+from ..spec.expressions import (
+    COMPARISONS,
+    FLOAT_TYPES,
+    Apply,
+    Element,
+    Line,
+    Name,
+    Number,
+    Term,
+    always_evaluated,
+    as_choice,
+    children,
+    divides,
+    walk,
+)
+from ..tir import (
+    DIVISOR,
+    FALSE,
+    POSITION,
+    TRUE,
+    Expr,
+    Position,
+    all_of,
+    constant,
+    dtype_of,
+    formula,
+    guarded,
+    i64,
+    is_call,
+    is_constant,
+    position,
+    without_checks,
+)
+from ._arithmetic import compare, converted, held_as, is_positive, on_floats, on_integers
+
+_NAME = "expression"
+_CHOICES = "if", "and", "or"
+
+
+@dataclass(frozen=True)
+class Turn:
+    plan: Loops
+    arrays: Mapping[str, te.Tensor]
+    line: Line
+    indices: Mapping[str, Expr]
+    runs: Expr  # whether the line has any turn at all
+    # Elements whose value is known, and those among them that are in range as a subscript.
+    known: Mapping[Term, Expr] = field(default_factory=dict)
+    resolved: Mapping[Term, Expr] = field(default_factory=dict)
+    path: Expr = field(default_factory=lambda: TRUE)  # the condition of the branch that this is in
+    in_subscript: bool = False
+
+    def is_taken(self) -> Expr:
+        """Whether the guard and the mode let this turn write."""
+        guard, is_skip = self.line.guard, self.plan.mode == "skip"
+        taken = self._exists(guard) if is_skip else TRUE
+        taken = _then(taken, self._within(taken)._truth(guard))
+        inner = self._within(taken)
+        taken = _then(taken, inner._exists(self.line.target))
+        return _then(taken, inner._exists(self.line.value)) if is_skip else taken
+
+    def target(self) -> list[Expr]:
+        return self._taken._subscripts(self.line.target)
+
+    def value(self, dtype: str) -> Expr:
+        return converted(self._taken._value(self.line.value), dtype)
+
+    @cached_property
+    def _taken(self) -> "Turn":
+        return self._within(self.is_taken())
+
+    def _within(self, condition: Expr) -> "Turn":
+        return replace(self, path=_then(self.path, without_checks(condition)))
+
+    def _value(self, term: Term) -> Expr:
+        own = self.plan.types.of(term, self.in_subscript)
+        held = held_as(own.dtype)
+        if isinstance(term, Number):
+            return constant(term.value, held)
+        if isinstance(term, Name):
+            return self.indices[term.name] if self.line.is_index(term) else self._number(term, held)
+        if isinstance(term, Element):
+            return converted(self.known[term] if term in self.known else self._element(term), held)
+        value = self._applied(term)
+        is_rounded = (
+            is_integer(own.dtype) and term.function not in _CHOICES
+        ) or term.function in FLOAT_TYPES
+        return converted(converted(value, own.dtype) if is_rounded else value, held)
+
+    def _number(self, term: Name, dtype: str) -> Expr:
+        operand = self.plan.operands[term.name]
+        if isinstance(operand, int | float):
+            return constant(operand, dtype)
+        value = operand.value if isinstance(operand, Tensor) else operand
+        value = converted(value() if isinstance(value, te.Tensor) else value, dtype)
+        return formula("number", value) if isinstance(value, tirx.Var) else value  # not a loop's
+
+    def _element(self, term: Element) -> Expr:
+        subscripts = self._subscripts(term)
+        value = self.arrays[term.name](*subscripts)
+        # Under `skip` the whole turn is left out, but rules compute subscripts before they know.
+        if self.plan.mode == "fill" or (self.plan.mode == "skip" and self.in_subscript):
+            return guarded(self._in_range(term, subscripts), value, constant(0, dtype_of(value)))
+        # In a branch that is not taken, a position is 0, which only an empty axis lacks.
+        indices = (Position.of(x) for x in subscripts if is_call(x, POSITION))
+        has_room = all_of(x.length > 0 for x in indices if x.is_in_branch)
+        return guarded(has_room, value, constant(0, dtype_of(value)))
+
+    def _subscripts(self, term: Element) -> list[Expr]:
+        mode, inner = self.plan.mode, replace(self, in_subscript=True)
+
+        def subscript(axis: int, index: Term) -> Expr:
+            if self.line.is_index(index) or index in self.resolved:
+                return self.resolved[index] if index in self.resolved else self._value(index)
+            is_certain = mode in DROPPING_MODES or (term.name, axis, index) in self._certain
+            source = replace(inner, path=TRUE) if is_certain and not divides(index) else inner
+            name = "" if mode in DROPPING_MODES else f"axis {axis} of {_escaped(term.name)}"
+            length = self.plan.shapes[term.name][axis]
+            return self._checked(
+                position(source._value(index), length, mode, _NAME, name), is_certain
+            )
+
+        return [subscript(axis, index) for axis, index in enumerate(term.subscripts)]
+
+    def _checked(self, marker: Expr, is_certain: bool) -> Expr:
+        index = Position.of(marker)  # type: ignore[arg-type]
+        if index.drops:
+            return marker
+        index = replace(index, when=self.runs)
+        return (
+            index if is_certain or is_constant(self.path, 1) else index.only_if(self.path)
+        ).marker()
+
+    @cached_property
+    def _certain(self) -> set[tuple[str, int, Term]]:
+        """The subscripts that every turn evaluates."""
+        line = self.line
+        terms = always_evaluated(*(line.terms if line.guard == Number(True) else [line.guard]))
+        elements = (x for x in terms if isinstance(x, Element))
+        return {(x.name, *pair) for x in elements for pair in enumerate(x.subscripts)}
+
+    def _in_range(self, term: Element, subscripts: list[Expr]) -> Expr:
+        pairs = zip(term.subscripts, subscripts, strict=True)
+        return all_of(
+            y >= 0 for x, y in pairs if not self.line.is_index(x) and x not in self.resolved
+        )
+
+    def _exists(self, term: Term) -> Expr:
+        """Under `skip`, whether all that it reads is in range. Under `fill`, whether it is."""
+        mode = self.plan.mode
+        if mode not in DROPPING_MODES or not self.line.looks_up(term):
+            return TRUE
+        if mode == "skip" and isinstance(term, Apply) and term.function in _CHOICES:
+            condition, then, otherwise = as_choice(term)
+            first = self._exists(condition)
+            truth = self._within(first)._truth(condition)
+            sides = (
+                self._within(_then(first, y))._exists(x) if x is not condition else TRUE
+                for x, y in ((then, truth), (otherwise, tirx.Not(truth)))
+            )
+            return _then(first, _choice(truth, *sides))
+        if mode == "skip" and getattr(term, "function", "") == "exists":
+            return TRUE
+        inner = replace(self, in_subscript=self.in_subscript or isinstance(term, Element))
+        parts = all_of(map(inner._exists, children(term))) if mode == "skip" else TRUE
+        if not isinstance(term, Element):
+            return parts
+        return tirx.all(parts, self._in_range(term, self._within(parts)._subscripts(term)))
+
+    def _truth(self, term: Term) -> Expr:
+        return converted(self._value(term), "bool")
+
+    def _applied(self, term: Apply) -> Expr:
+        function, arguments = term.function, term.arguments
+        if function == "exists":
+            return self._exists(arguments[0])
+        if function == "not":
+            return tirx.Not(self._truth(arguments[0]))
+        held = held_as(self.plan.types.signature(term, self.in_subscript)[0].dtype)
+        if function in (*_CHOICES, "where"):
+            return self._chosen(term, held)
+        values = list(map(self._value, arguments))
+        if function in COMPARISONS:
+            return compare(
+                function,
+                *(
+                    x if held == "uint64" and dtype_of(x) == "int64" else converted(x, held)
+                    for x in values
+                ),
+            )
+        values = [converted(x, held) for x in values]
+        if function in ("number", *FLOAT_TYPES) or (function == "int" and not is_float(held)):
+            return values[0]
+        if is_float(held):
+            return on_floats(function, *values)
+        if function in ("floor_divide", "remainder") and not is_positive(values[1]):
+            is_zero = i64(without_checks(values[1]).equal(constant(0, held)))
+            is_zero = guarded(self.path, is_zero, i64(0))  # under `skip`, it may not be readable
+            check = self._checked(position(is_zero, 1, "strict", _NAME, DIVISOR), False)
+            values[1] = values[1] | converted(check, held)
+        return on_integers(function, *values)
+
+    def _chosen(self, term: Apply, dtype: str) -> Expr:
+        condition, then, otherwise = as_choice(term)
+        truth, sides = self._truth(condition), [then, otherwise]
+        is_checked = term.function != "where" and any(map(self._may_fail, term.arguments[1:]))
+        turns = [self._within(x) if is_checked else self for x in (truth, tirx.Not(truth))]
+        # A condition that changes at every turn would mispredict, so both sides are read.
+        varies = set(walk(condition)).issuperset(map(Name, self.line.loops))
+        is_lazy = is_checked and (self.plan.mode == "skip" or not varies)
+        values = [
+            constant(side == 0, dtype)
+            if x is condition and dtype == "bool"
+            else converted((self if x is condition else turn)._value(x), dtype)
+            for side, (turn, x) in enumerate(zip(turns, sides, strict=True))
+        ]
+        return _choice(truth, *values) if is_lazy else tirx.Select(truth, *values)
+
+    def _may_fail(self, term: Term) -> bool:
+        if self.plan.mode == "skip" and self.line.looks_up(term):
+            return True
+        elements = (x for x in walk(term) if isinstance(x, Element))
+        places = ((x.name, *pair) for x in elements for pair in enumerate(x.subscripts))
+        return divides(term) or any(
+            not self.line.is_index(x[2]) and x not in self._certain for x in places
+        )
+
+
+def _then(first: Expr, second: Expr) -> Expr:
+    """Both conditions. The second is evaluated only where the first holds."""
+    return first if is_constant(second, 1) else guarded(first, second, FALSE)
+
+
+def _choice(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    are_true = dtype_of(then) == "bool" and is_constant(then, 1) and is_constant(otherwise, 1)
+    return TRUE if are_true else tirx.if_then_else(condition, then, otherwise)
+
+
+def _escaped(name: str) -> str:
+    return name.encode("ascii", "backslashreplace").decode()

@@ -1,0 +1,49 @@
+"""Expressions: their text, ranges, types and derivatives, as plain data."""
+
+from ._batch import with_batch
+from ._front import Expression, derivatives_as_text, ranges_as_text
+from ._inline import inlined_lines
+from ._plan import Loops, expression
+from ._program import Program, bind
+from ._terms import (
+    COMPARISONS,
+    FLOAT_TYPES,
+    Apply,
+    Element,
+    Line,
+    Name,
+    Number,
+    Term,
+    always_evaluated,
+    as_choice,
+    children,
+    divides,
+    walk,
+)
+from ._types import NUMBER_TYPES
+
+__all__ = [
+    "COMPARISONS",
+    "FLOAT_TYPES",
+    "NUMBER_TYPES",
+    "Apply",
+    "Element",
+    "Expression",
+    "Line",
+    "Loops",
+    "Name",
+    "Number",
+    "Program",
+    "Term",
+    "always_evaluated",
+    "as_choice",
+    "bind",
+    "children",
+    "derivatives_as_text",
+    "divides",
+    "expression",
+    "inlined_lines",
+    "ranges_as_text",
+    "walk",
+    "with_batch",
+]

@@ -1,0 +1,207 @@
+"""Functions that use an argument several times. Each stays one call until its loops are written.
+
+Written out, a few of them inside each other would grow exponentially. Saved modules hold these
+calls, so their names and meanings must not change.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import StringImm
+
+from ..spec import is_float
+from ._code import has_emulated_type
+from ._combine import combine, is_nan
+from ._expr import (
+    IF_THEN_ELSE,
+    TRUE,
+    Root,
+    all_of,
+    collect,
+    constant,
+    dtype_of,
+    equal,
+    guarded,
+    i64,
+    is_call,
+    rewrite,
+    rewrite_calls,
+    variable,
+)
+from ._markers import POSITION, Position
+from ._types import Call, Expr
+from ._wrapping import wrapping
+
+FORMULA = "takeput.formula"
+_RESOLVED = "position "  # then the mode
+_COMPARISONS = {
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "greater": tirx.GT,
+    "greater_equal": tirx.GE,
+    "equal": tirx.EQ,
+}
+_CHOICES = {"if": tirx.if_then_else, "where": tirx.Select}
+Let = Callable[[Expr], Expr]
+
+
+def formula(name: str, *arguments: Expr, dtype: str | None = None) -> Expr:
+    """Its type is that of its first argument, unless given."""
+    return tirx.call_intrin(dtype or dtype_of(arguments[0]), FORMULA, StringImm(name), *arguments)
+
+
+def with_choices_hidden(root: Root) -> Root:
+    """`te.create_prim_func` drops a test that its branch implies, yet rules move such tests out."""
+
+    def hidden(node: Any) -> Expr:
+        if isinstance(node, tirx.Select):
+            return formula(
+                "where", node.condition, node.true_value, node.false_value, dtype=dtype_of(node)
+            )
+        return (
+            formula("if", *node.args, dtype=dtype_of(node)) if is_call(node, IF_THEN_ELSE) else node
+        )
+
+    return rewrite(root, (tirx.Select, tvm.ir.Call), hidden)
+
+
+def with_choices_shown(root: Root) -> Root:
+    def shown(call: Call) -> Expr:
+        name, *arguments = call.args
+        return _CHOICES[name.value](*arguments) if name.value in _CHOICES else call
+
+    return rewrite_calls(root, FORMULA, shown)
+
+
+def has_formula(root: object) -> bool:
+    return any(is_call(x, FORMULA) for x in collect(root, tvm.ir.Call))
+
+
+def repeats_arguments(call: Call) -> bool:
+    if not is_call(call, FORMULA):
+        return False
+    name = call.args[0].value
+    return name not in (*_COMPARISONS, "number") and not (
+        name == "multiply" and is_float(dtype_of(call))
+    )
+
+
+def expanded(call: Call) -> Expr:
+    """As one expression, for a function that has no schedule."""
+    bound = []
+
+    def let(value: Expr) -> Expr:
+        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or has_emulated_type(value):
+            return value
+        bound.append((variable("argument", dtype_of(value)), value))
+        return bound[-1][0]
+
+    result = written_out(call, call.args[1:], let, lambda x: x)
+    return reduce(lambda body, pair: tirx.Let(*pair, body), reversed(bound), result)
+
+
+def written_out(call: Call, arguments: Sequence[Expr], let: Let, rounded: Let) -> Expr:
+    """The formula of `call` on these `arguments`. `let` names a value that is used twice.
+
+    `rounded` is given each product of floats.
+    """
+    name = str(call.args[0].value)
+    if name in _CHOICES:
+        return _CHOICES[name](*arguments)
+    if name in _COMPARISONS and equal(*call.args[1:]):  # TVM takes `x == x` for true
+        return tirx.all(tirx.const("equal" in name), tirx.Not(is_nan(arguments[0])))
+    if name in _COMPARISONS:  # and `not a < b` for `a >= b`, but it cannot see through a cast
+        return tirx.NE(tirx.Cast("int32", _COMPARISONS[name](*arguments)), tirx.const(0, "int32"))
+    if not repeats_arguments(call):
+        return rounded(tirx.Mul(*arguments)) if name == "multiply" else arguments[0]
+    values = list(map(let, arguments))
+    if name.startswith(_RESOLVED):
+        return Position(values[0], values[1], name.removeprefix(_RESOLVED), "", "", TRUE).resolved()
+    if name == "power":
+        return _power(lambda x: let(rounded(x)), values[0], int(values[1]))
+    return _FORMULAS[name](let, *values)
+
+
+def without_checks(root: Root) -> Root:
+    """`root` with each position as plain arithmetic. Whatever the indices, its loads are safe."""
+
+    def protected(load: Any) -> Expr:
+        if isinstance(load, tvm.ir.Call) and not is_call(load, "te.tensor_load"):
+            return load
+        # An index that is out of range resolves to 0, which only an empty axis lacks.
+        found = (x for x in collect(load, tvm.ir.Call) if is_call(x, POSITION))
+        has_room = all_of(x.length > 0 for x in map(Position.of, found) if not x.drops)
+        return guarded(
+            has_room, rewrite_calls(load, POSITION, resolved), constant(0, dtype_of(load))
+        )
+
+    def resolved(call: Call) -> Expr:
+        index = Position.of(call)
+        return formula(_RESOLVED + index.mode, index.raw, index.length, dtype="int64")
+
+    return rewrite_calls(
+        rewrite(root, (tvm.ir.TensorLoad, tvm.ir.Call), protected), POSITION, resolved
+    )
+
+
+def _to_integer(let: Let, value: Expr) -> Expr:
+    """Saturates, and takes a NaN for the least integer. A plain cast of either is undefined."""
+    top = constant(2.0**63, dtype_of(value))
+    beyond = tirx.Select(value >= top, tirx.max_value("int64"), tirx.min_value("int64"))
+    return tirx.Select(tirx.abs(value) < top, i64(value), beyond)
+
+
+def _subtract(let: Let, first: Expr, second: Expr) -> Expr:
+    return tirx.bitwise_not(wrapping(tirx.Add, tirx.bitwise_not(first), second))
+
+
+def _power(let: Let, base: Expr, exponent: int) -> Expr:
+    if exponent == 1:
+        return base
+    half = _power(let, base, exponent // 2)
+    square = let(combine("mul", half, half))
+    return let(combine("mul", square, base)) if exponent % 2 else square
+
+
+def _divided(let: Let, first: Expr, second: Expr) -> tuple[Expr, Expr]:
+    """Python's quotient and remainder. An integer divisor of 0 counts as 1."""
+    dtype = dtype_of(first)
+    zero, one = constant(0, dtype), constant(1, dtype)
+    if isinstance(second, tirx.IntImm) and int(second) > 0 and int(second).bit_count() == 1:
+        return first >> constant(int(second).bit_length() - 1, dtype), first & second - 1
+    if not is_float(dtype):
+        is_minus_one = second.equal(-1) if dtype == "int64" else tirx.const(False)
+        divisor = let(
+            tirx.Select(tirx.any(second.equal(zero), is_minus_one), one, second)
+        )  # or a trap
+        quotient = let(tirx.truncdiv(first, divisor))
+        rest = let(first - quotient * divisor)
+        quotient = tirx.Select(is_minus_one, _subtract(let, zero, first), quotient)
+    else:
+        rest = let(
+            tirx.call_pure_extern(dtype, "fmodf" if dtype == "float32" else "fmod", first, second)
+        )
+        whole = tirx.nearbyint((first - rest) / second)
+        quotient = tirx.Select(second.equal(zero), first / second, whole)
+    if dtype == "uint64":
+        return quotient, rest
+    differs = let(
+        tirx.any(tirx.all(rest < zero, second > zero), tirx.all(rest > zero, second < zero))
+    )
+    return quotient - differs.astype(dtype), tirx.Select(differs, rest + second, rest)
+
+
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "add": lambda _, *pair: combine("add", *pair),
+    "subtract": _subtract,
+    "multiply": lambda _, *pair: combine("mul", *pair),
+    "max": lambda _, *pair: combine("max", *pair),
+    "min": lambda _, *pair: combine("min", *pair),
+    "floor_divide": lambda *arguments: _divided(*arguments)[0],
+    "remainder": lambda *arguments: _divided(*arguments)[1],
+    "abs": lambda let, x: tirx.Select(x < 0, _subtract(let, i64(0), x), x),
+    "int": _to_integer,
+}
