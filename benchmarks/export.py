@@ -25,7 +25,7 @@ from .check_kernels import MODES, TRAINING
 from .gpu_rows import JOBS, Draw
 from .kit import ANSWERS, LAUNCH_SHAPES, MODEL, KitKernels, cubin_path
 
-_SCRIPTS = "__init__ calls check_kernels gpu_cases gpu_rows kit timing workloads"
+_SCRIPTS = "__init__ calls check_kernels expression_cases gpu_cases gpu_rows kit timing workloads"
 _SAMPLE_SCALE = 1e-4  # a kernel serves every length
 _SEES_CUDA_SOURCE = "tvm_callback_cuda_postproc"
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 import takeput
 
 from . import calls
+from .expression_cases import CASES
 from .workloads import ROWS, VARIATIONS, WRITES, Workload
 
 Tensor = torch.Tensor
@@ -26,6 +28,7 @@ _FILL = {
     "R9": (16, 1),
     "R10": (32, 4),
 }
+_EXPRESSION_FILL = 8
 _USUAL_FILL = (8, 4)
 _VARIED = """R3-12 R3-50 R3-300 R3-f16 R5-i32 R10-12 R10-50 R10-300 R10-f16 R10-zipf W2-zipf W3-12
 W3-50 W3-f16 W3-zipf W3-sorted"""
@@ -266,6 +269,27 @@ def _training_step(draw: Draw, optimizer: str, width: int, order: str = "uniform
     return Job(step, [their_step], exact, 4 * 4 * width * math.prod(ids.shape), 1e-5, ids)
 
 
+def _expression(name: str, draw: Draw) -> Job:
+    case = CASES[name]
+    plain = {
+        k: torch.from_numpy(x).to(draw.device) if isinstance(x, np.ndarray) else x
+        for k, x in case.draw(_EXPRESSION_FILL * draw.scale).items()
+    }
+    rows = next((x[0] for x in plain.values() if isinstance(x, tuple)), None)
+    given = plain | {k: takeput.Segments(plain[k], rows) for k in case.grouped}
+    functions = {mode: takeput.expression(case.text, mode) for mode in ("strict", "skip")}
+    wide = {
+        k: x.double() if getattr(x, "dtype", None) == torch.float32 else x for k, x in plain.items()
+    }
+    return Job(
+        lambda mode: functions[mode](**given),
+        [partial(case.in_pytorch, **plain)],
+        partial(case.in_pytorch, **wide),
+        sum(getattr(x, "nbytes", 0) for x in plain.values()),
+        1e-5,
+    )
+
+
 def _filling(row: Workload) -> Callable[[Draw], Job]:
     base = row.name.partition("-")[0]
     return partial(_indexing, row, _FILL.get(base, _USUAL_FILL))
@@ -294,6 +318,7 @@ JOBS: dict[str, Callable[[Draw], Job]] = {
     "messages-grouped-hub": partial(_messages, grouped=True, order="hub"),
     "dots": partial(_dots, row=(64,)),
     "dots-heads": partial(_dots, row=(4, 10)),
+    **{f"loops-{name}": partial(_expression, name) for name in CASES},
     "step-sgd": partial(_training_step, optimizer="sgd", width=64),
     "step-adagrad": partial(_training_step, optimizer="rowwise_adagrad", width=128),
     "step-adagrad-zipf": partial(
