@@ -51,12 +51,10 @@ def compile(
     target, source = schedules.resolve_target(target), opened(model)
     scheduled = _schedule(source, target, check_indices, deterministic)
     _log.info("generating code for %d functions", len(scheduled.module.functions))
-    weights = _weights(scheduled.module)
-    large = [x for x, size in weights.items() if size >= LEAST_WEIGHT_BYTES]
-    executable, weight_bytes = (
-        link(_listing(scheduled.module, WEIGHTS, large), target),
-        sum(weights.values()),
-    )
+    weights, on_cpu = _weights(scheduled.module), scheduled.manifest.device == "cpu"
+    large = [x for x, size in weights.items() if size >= LEAST_WEIGHT_BYTES and on_cpu]
+    executable = link(_listing(scheduled.module, WEIGHTS, large), target)
+    weight_bytes = sum(weights.values())
 
     def export(name: str) -> None:
         """Its object files go beside the draft, so that a killed save leaves them nowhere else."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..runtime import ffi
 
-WEIGHTS = "weights"  # the function of a graph that gives its large constants
+WEIGHTS = "takeput_weights"  # the function of a graph that gives its large constants
 LEAST_WEIGHT_BYTES = 64 << 10
 # TVM writes a tensor as this mark, a reserved word, its device, its rank, its type, its lengths,
 # the number of its bytes, and then those.
