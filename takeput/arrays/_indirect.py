@@ -88,7 +88,7 @@ def _bags_of_touched(run: Run, call: Call, table: np.ndarray, others: list[Any],
 def _touched(run: Run, data: np.ndarray, selection: Selection) -> tuple[np.ndarray, np.ndarray]:
     same_shape = np.broadcast_to(np.int8(0), data.shape)
     operands = same_shape, *map(_value_of, selection.indices)
-    return _compact(run(spec.positions, operands, (selection.recipe, selection.mode)))
+    return _compact(run(spec.positions, operands, (str(selection.recipe), selection.mode)))
 
 
 def _compact(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

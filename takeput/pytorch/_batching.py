@@ -18,7 +18,21 @@ from ._schemas import Schema
 def decomposed(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
     """Runs on the batched tensors themselves, so each step is batched by its own rule."""
     ops = TensorAlgebra(arguments[0].device, deterministic)
-    return schema.listed(composed(ops, checked(schema.operator, *schema.split(arguments))))
+    call = checked(schema.operator, *schema.split(arguments))
+    plan = (
+        spec.dot_as_loops(call.check, call.plan)
+        if isinstance(call.plan, spec.GatherDot)
+        else call.plan
+    )
+    if not isinstance(plan, spec.Loops):
+        return schema.listed(composed(ops, call))
+    operands = [
+        ops.full(x.shape, 0, x.dtype) if x.value is None else x.value
+        for x in plan.operands.values()
+    ]
+    return ops.run(
+        spec.expression, operands, (plan.program.text, " ".join(plan.operands), plan.mode)
+    )
 
 
 def with_batch_axis(
@@ -32,7 +46,7 @@ def with_batch_axis(
         return x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
 
     data, indices = batch_first(data, data_axis), list(map(batch_first, indices, index_axes))
-    attributes = f"batched {recipe}", *others
+    attributes = str(spec.Recipe.parse(recipe).batched()), *others
     if values_axis is not None:  # one example's values broadcast against one example's selection
         (selected,) = checked(spec.gather, (data, 0, *indices), attributes[:2]).plan.results
         values = values.movedim(values_axis, 0)

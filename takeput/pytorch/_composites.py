@@ -16,34 +16,31 @@ from ._types import type_name
 
 
 def composed(ops: TensorAlgebra, call: Call) -> Any:
-    plan = call.plan
     if call.operator in _BY_OPERATOR:
         return _BY_OPERATOR[call.operator](ops, *call.with_operands({}), **call.attributes)
-    if type(plan) is Read:
-        return _read(ops, plan)
-    if type(plan) is spec.Softmax:
-        return _softmax(ops, plan)
-    if type(plan) is spec.SoftmaxChange:
-        return _softmax_change(ops, plan)
-    if type(plan) is spec.WinnerSums:
-        return _winner_sums(ops, plan)
-    if type(plan) is spec.SegmentReduce:
-        values = _as_terms(ops, call.operands[0].value, plan.data.dtype)
-        return ops.astype(_by_segment(ops, plan, values, plan.reduction), plan.data.dtype)
-    if type(plan) is spec.Statistic:
-        return spec.OnTensors(ops, plan).result().expand(plan.results[0].shape).contiguous()
     if call.operator in (spec.segment_argmax, spec.segment_argmin):
-        assert isinstance(plan, spec.Helper)
-        return _first_winners(ops, call.operands[0].value, *plan.arguments)
-    if type(plan) is Write:
-        updates, how = (
-            spec.updates_of(ops, plan),
-            (plan.reduction, plan.include_self, plan.is_total),
+        assert isinstance(call.plan, spec.Helper)
+        return _first_winners(ops, call.operands[0].value, *call.plan.arguments)
+    if type(call.plan) not in _BY_PLAN:
+        raise call.check.error(
+            NotImplementedError, "cannot be batched by vmap, or exported to ONNX"
         )
-        return spec.scattered(ops, plan.data.value, plan.selection, updates, *how)
-    if type(plan) is Bags:
-        return _bags(ops, plan)
-    raise call.check.error(NotImplementedError, "cannot be batched by vmap, or exported to ONNX")
+    return _BY_PLAN[type(call.plan)](ops, call.plan)
+
+
+def _write(ops: TensorAlgebra, plan: Write) -> torch.Tensor:
+    how = plan.reduction, plan.include_self, plan.is_total
+    return spec.scattered(ops, plan.data.value, plan.selection, spec.updates_of(ops, plan), *how)
+
+
+def _segment_reduce(ops: TensorAlgebra, plan: spec.SegmentReduce) -> torch.Tensor:
+    assert isinstance(plan.values.operand, Tensor)
+    values = _as_terms(ops, plan.values.operand.value, plan.data.dtype)
+    return ops.astype(_by_segment(ops, plan, values, plan.reduction), plan.data.dtype)
+
+
+def _statistic(ops: TensorAlgebra, plan: spec.Statistic) -> torch.Tensor:
+    return spec.OnTensors(ops, plan).result().expand(plan.results[0].shape).contiguous()
 
 
 def _read(ops: TensorAlgebra, plan: Read) -> torch.Tensor:
@@ -151,38 +148,6 @@ def _softmax(ops: TensorAlgebra, plan: spec.Softmax) -> Any:
     return (powers / torch.where(totals == 0, 1, totals)).to(plan.values.value.dtype)
 
 
-def _softmax_change(ops: TensorAlgebra, plan: spec.SoftmaxChange) -> Any:
-    shares, change = (_widened(ops, x.value) for x in (plan.values, plan.change))
-    means, selection = _by_segment(ops, plan.peaks, shares * change, "add"), plan.peaks.selection
-    kept = spec.gathered(ops, torch.ones_like(means), selection) > 0
-    centred = shares * (change - spec.gathered(ops, means, selection))
-    return torch.where(kept, centred, 0).to(plan.values.value.dtype)
-
-
-def _winner_sums(ops: TensorAlgebra, plan: spec.WinnerSums) -> Any:
-    edges, (result,), mode = plan.edges, plan.results, plan.edges.selection.mode
-    ends = {
-        "segments": _resolved(ops, plan.peaks.shape[0], edges.segments.value, mode),
-        "sources": _resolved(ops, edges.table.shape[0], edges.sources.value, mode),
-    }
-
-    def by_edge(tensor: Any, end: str) -> Any:
-        rows = tensor if end == "edges" else _rows(ops, tensor, ends[end], "skip")
-        return rows.reshape(*rows.shape, *[1] * (len(plan.peaks.shape) - rows.ndim))
-
-    messages = by_edge(edges.table.value, "sources")
-    terms = torch.ones_like(messages)
-    if edges.weights is not None:
-        messages = messages * by_edge(edges.weights.value, "edges")
-    for end, factor in plan.factors.items():
-        terms = terms * by_edge(factor.value, end)
-    kept = by_edge((ends["segments"] >= 0) & (ends["sources"] >= 0), "edges")
-    terms = torch.where(kept & (messages == by_edge(plan.peaks.value, "segments")), terms, 0)
-    if plan.keep == "edges":
-        return terms.reshape(*result.shape, spec.product(terms.shape[len(result.shape) :])).sum(-1)
-    return _into(ops, result.shape[0], 0, terms, ends[plan.keep], "add")
-
-
 def _group(ops: TensorAlgebra, ids: Any, count: int, mode: str) -> Any:
     keys, turns = _resolved(ops, count, ids, mode), ops.arange(ids.shape[0])
     sizes = _into(
@@ -251,6 +216,14 @@ def _bag_winners(ops: TensorAlgebra, table: Any, *operands: Any, **options: Any)
     return _rows(ops, rows, _into(ops, count, -1, turns, bags, "min", False), "skip", -1)
 
 
+_BY_PLAN: dict[type, Callable[..., torch.Tensor]] = {
+    Read: _read,
+    Write: _write,
+    Bags: _bags,
+    spec.SegmentReduce: _segment_reduce,
+    spec.Softmax: _softmax,
+    spec.Statistic: _statistic,
+}
 _BY_OPERATOR: dict[spec.Operator, Callable[..., Any]] = {
     spec.gather_reduce: _gather_reduce,
     spec.gather_dot: _gather_dot,

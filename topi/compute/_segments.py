@@ -13,10 +13,8 @@ from ..spec import (
     Grouping,
     SegmentReduce,
     Softmax,
-    SoftmaxChange,
     Step,
     Tensor,
-    WinnerSums,
     accumulator,
     is_float,
 )
@@ -25,8 +23,6 @@ from ..tir import (
     Code,
     Coords,
     Expr,
-    all_of,
-    combine,
     constant,
     guarded,
     i64,
@@ -148,63 +144,6 @@ def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
         return (powers(*at) / tirx.Select(total < one, one, total)).astype(dtype)
 
     return [_by_member(reader, segmented, totals, constant(0, dtype), share)]
-
-
-@defines
-def softmax_change(reader: Reader, plan: SoftmaxChange) -> list[te.Tensor]:
-    dtype = plan.values.dtype
-
-    def wide(tensor: Tensor, at: Coords) -> Expr:
-        return guarded(reader.holds, tensor.value(*at), constant(0, dtype)).astype(
-            accumulator(dtype)
-        )
-
-    def centred(at: Coords, mean: Expr) -> Expr:
-        return (wide(plan.values, at) * (wide(plan.change, at) - mean)).astype(dtype)
-
-    terms = compute(
-        plan.values.shape, lambda at: wide(plan.values, at) * wide(plan.change, at), "terms"
-    )
-    (means,) = segment_reduce(reader, _reducing(plan.peaks, terms, "add"))
-    return [_by_member(reader, plan.peaks, means, constant(0, dtype), centred)]
-
-
-@defines
-def winner_sums(reader: Reader, plan: WinnerSums) -> list[te.Tensor]:
-    edges, (result,) = plan.edges, plan.results
-    mode, zero = edges.selection.mode, constant(0, result.dtype)
-    groups = SegmentGroups(reader, plan.grouping, edges.segments)
-    ends = {"segments": (edges.segments, plan.peaks), "sources": (edges.sources, edges.table)}
-    lookups = {end: groups.lookup(*ends[end], mode) for end in ends if end != plan.keep}
-
-    def term(rank: Expr, coords: Coords) -> Expr:
-        rows = {end: lookups[end](rank) if end in lookups else coords[0] for end in ends}
-        rows["edges"] = groups.member(rank)
-
-        def read(tensor: Tensor, end: str) -> Expr:
-            return tensor.value(rows[end], *coords[1 : len(tensor.shape)])
-
-        message, product = read(edges.table, "sources"), constant(1, result.dtype)
-        if edges.weights is not None:
-            message = combine("mul", message, read(edges.weights, "edges"))
-        for end, factor in plan.factors.items():
-            product = product * read(factor, end)
-        won = tirx.Select(message.equal(read(plan.peaks, "segments")), product, zero)
-        return guarded(none_dropped(list(rows.values())), won, zero)
-
-    if plan.keep != "edges":
-        return [groups.gather_reduce(result.shape, result.dtype, "add", term)]
-    summed = edges.table.shape[len(result.shape) :]
-
-    def total(coords: Coords) -> Expr:
-        over = [te.reduce_axis((i64(0), i64(dim)), "column") for dim in summed]
-        value = guarded(reader.holds, term(coords[0], [*coords, *(x.var for x in over)]), zero)
-        return te.sum(value, axis=over) if over else value
-
-    totals, has_terms = compute(result.shape, total, "totals"), all_of(i64(n) > 0 for n in summed)
-    return [
-        compute(result.shape, lambda at: tirx.Select(has_terms, totals(*at), zero), reader.name)
-    ]
 
 
 class SegmentGroups(Groups):

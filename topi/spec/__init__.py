@@ -3,8 +3,9 @@
 This is an interface between our packages, and may change from release to release.
 """
 
-from ._access import Access, Coordinate, Lookup, Selection, Step, Unravel
+from ._access import Access, Coordinate, Lookup, Recipe, Selection, Step, Unravel
 from ._algebra import Algebra
+from ._as_expressions import dot_as_loops, softmax_change, winner_sums
 from ._bags import bag_members, bag_winners, embedding_bag
 from ._checks import DROPPING_MODES, MAX_ELEMENTS, MODES, Checks
 from ._keys import Listed, check_integer, decode_key, encode_key, is_mask, parts_of, place
@@ -36,9 +37,7 @@ from ._segments import (
     Grouping,
     SegmentReduce,
     Softmax,
-    SoftmaxChange,
     Statistic,
-    WinnerSums,
     gather_dot,
     gather_reduce,
     group,
@@ -47,9 +46,7 @@ from ._segments import (
     segment_ids,
     segment_reduce,
     segment_softmax,
-    softmax_change,
     sorted_offsets,
-    winner_sums,
 )
 from ._statistics import Segmented
 from ._tables import MAX_UPDATED_WIDTH, RowUpdate, table_rows, update_rows
@@ -118,6 +115,7 @@ __all__ = [
     "QuantizedBags",
     "QuantizedRead",
     "Read",
+    "Recipe",
     "Result",
     "Role",
     "RowUpdate",
@@ -126,13 +124,11 @@ __all__ = [
     "Selection",
     "Shape",
     "Softmax",
-    "SoftmaxChange",
     "Statistic",
     "Step",
     "Symbol",
     "Tensor",
     "Unravel",
-    "WinnerSums",
     "Write",
     "accumulates",
     "accumulator",
@@ -142,6 +138,7 @@ __all__ = [
     "decode_key",
     "derivative",
     "derivative_class",
+    "dot_as_loops",
     "embedding_bag",
     "encode_key",
     "expression",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ._tensors import Dim, Operand, Shape, is_one, shape_of
 
@@ -47,6 +47,28 @@ class Access:
         return [x for x in inner if isinstance(x, Lookup)]
 
 
+class Recipe(NamedTuple):
+    """How to make a selection again. Saved calls hold it as text, such as `batched along 0 0`."""
+
+    kind: str
+    arguments: tuple[int | str, ...] = ()  # numbers, or the form of a key
+    batches: int = 0  # first axes that the array and the indices share
+
+    @staticmethod
+    def parse(text: str) -> "Recipe":
+        words = text.split(" ")
+        kind, *rest = (word for word in words if word != "batched")
+        return Recipe(
+            kind, tuple(rest if kind == "keyed" else map(int, rest)), words.count("batched")
+        )
+
+    def batched(self) -> "Recipe":
+        return self._replace(batches=self.batches + 1)
+
+    def __str__(self) -> str:
+        return " ".join(map(str, [*["batched"] * self.batches, self.kind, *self.arguments]))
+
+
 @dataclass(frozen=True, eq=False)
 class Selection:
     """The elements of an array that a read gives, or that a write changes."""
@@ -55,7 +77,7 @@ class Selection:
     access: Access
     mode: str
     # These two make the same selection from another array: see `select_again`.
-    recipe: str
+    recipe: Recipe
     indices: tuple[Any, ...]
     masks: tuple[Access, ...] = ()  # only where all of them are true
 

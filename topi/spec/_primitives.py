@@ -12,7 +12,7 @@ from ._writes import scatter
 def gathered(ops: Algebra[T], source: T, selection: Selection, fill_value: T | float = 0) -> T:
     indices = [x.value if isinstance(x, Tensor) else x for x in selection.indices]
     fill = fill_value if selection.mode in DROPPING_MODES else None
-    return ops.call(gather, source, fill, indices, selection.recipe, selection.mode)
+    return ops.call(gather, source, fill, indices, str(selection.recipe), selection.mode)
 
 
 def scattered(
@@ -25,7 +25,7 @@ def scattered(
     is_total: bool = False,
 ) -> T:
     indices = [x.value if isinstance(x, Tensor) else x for x in selection.indices]
-    how = selection.recipe, selection.mode, reduction, include_self, is_total
+    how = str(selection.recipe), selection.mode, reduction, include_self, is_total
     return ops.call(scatter, data, values, indices, *how)
 
 

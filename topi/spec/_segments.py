@@ -97,29 +97,6 @@ class Softmax(Plan):
         return (Result(self.values.shape, self.values.dtype),)
 
 
-@dataclass(frozen=True, eq=False)
-class SoftmaxChange(Softmax):
-    """Its `values` are a softmax's result."""
-
-    change: Tensor
-
-
-@dataclass(frozen=True, eq=False)
-class WinnerSums(Plan):
-    edges: GatherReduce
-    peaks: Tensor
-    factors: dict[str, Tensor]  # by what they have one row for: segments, sources or edges
-    keep: str
-    grouping: Grouping
-
-    @property
-    def results(self) -> tuple[Result, ...]:
-        edges = self.edges
-        kept = {"segments": self.peaks, "sources": edges.table, "edges": edges.weights}[self.keep]
-        assert kept is not None
-        return (Result(kept.shape, kept.dtype),)
-
-
 @Operator
 def group(check: Checks, ids: Data, num_segments: Length, mode: str = "strict") -> Helper:
     """The stable order that sorts `ids`, and where each segment starts in it.
@@ -244,31 +221,6 @@ def segment_softmax(
 
 
 @Operator
-def softmax_change(
-    check: Checks,
-    shares: Data,
-    change: Values,
-    segments: Indices,
-    num_segments: Length,
-    axis: int = 0,
-    mode: str = "strict",
-    order: OptionalIndices = None,
-    offsets: OptionalIndices = None,
-) -> SoftmaxChange:
-    """The derivative of a softmax that gave `shares`, which is the same in both directions.
-
-    It is `shares * (change - segment_reduce(shares * change)[segments])`.
-    """
-    plan = segment_softmax.describe(
-        check, shares, segments, num_segments, axis, mode, order, offsets
-    )
-    shape = check.values("change", change, shares.dtype)
-    check.same_shapes(shape, shares.shape, f"change {shape} must match shares {shares.shape}")
-    assert isinstance(plan, Softmax) and isinstance(change, Tensor)
-    return SoftmaxChange(shares, plan.peaks, change)
-
-
-@Operator
 def gather_reduce(
     check: Checks,
     table: Data,
@@ -349,47 +301,6 @@ def gather_dot(
         _grouping(check, order, offsets, edges, a.shape[0]),
         _grouping(check, column_order, column_offsets, edges, b.shape[0]),
     )
-
-
-@Operator
-def winner_sums(
-    check: Checks,
-    table: Data,
-    sources: Indices,
-    segments: Indices,
-    weights: OptionalValues,
-    peaks: Values,
-    by_segment: OptionalValues = None,
-    by_source: OptionalValues = None,
-    by_edge: OptionalValues = None,
-    order: OptionalIndices = None,
-    offsets: OptionalIndices = None,
-    keep: str = "segments",
-    mode: str = "strict",
-) -> WinnerSums:
-    """The derivatives of a max or min `gather_reduce` whose result is `peaks`.
-
-    Sums `by_segment[segments] * by_source[sources] * by_edge` where `table[sources] * weights`
-    equals `peaks[segments]`, into one row for each of `keep`: the segments or the sources, which
-    `order` and `offsets` must group, or the edges. A factor that is left out is 1.
-    """
-    assert isinstance(peaks, Tensor)
-    count = peaks.shape[0]
-    edges = gather_reduce.describe(check, table, sources, segments, count, "max", weights, mode)
-    assert isinstance(edges, GatherReduce)
-    likes = {"segments": edges.data, "sources": table} | ({"edges": weights} if weights else {})
-    given = {"segments": by_segment, "sources": by_source, "edges": by_edge}
-    factors = {name: factor for name, factor in given.items() if factor is not None}
-    for name, factor in (("segments", peaks), *factors.items()):
-        if name not in likes:
-            raise check.error(ValueError, "by_edge needs weights, whose shape it has")
-        shape, wanted = check.values(name, factor, table.dtype), likes[name].shape
-        check.same_shapes(shape, wanted, f"{shape} is not the shape of the {name}, {wanted}")
-    keep = check.choice("keep", keep, list(likes))
-    if keep != "edges" and offsets is None:
-        raise check.error(ValueError, f"offsets must group the {keep}")
-    grouping = _grouping(check, order, offsets, sources.shape[0], likes[keep].shape[0])
-    return WinnerSums(edges, peaks, factors, keep, grouping)
 
 
 def _segmented(

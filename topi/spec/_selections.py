@@ -4,7 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ._access import Access, Coordinate, Lookup, Selection, Step, Unravel, aligned, flattened, whole
+from ._access import (
+    Access,
+    Coordinate,
+    Lookup,
+    Recipe,
+    Selection,
+    Step,
+    Unravel,
+    aligned,
+    flattened,
+    whole,
+)
 from ._checks import Checks
 from ._keys import keyed
 from ._tensors import Operand, Tensor, is_one, product
@@ -16,14 +27,14 @@ def flat(check: Checks, a: Tensor, mode: str, indices: Tensor) -> Selection:
     """Elements of the flattened `a`, in the shape of `indices`."""
     rank, shape = len(check.shape("a", a)), check.indices("indices", indices)
     lookup = Lookup(aligned(indices, range(len(shape))), mode, _FLAT)
-    return Selection(shape, Access(a, (Unravel(lookup, rank),)), mode, "flat", (indices,))
+    return Selection(shape, Access(a, (Unravel(lookup, rank),)), mode, Recipe("flat"), (indices,))
 
 
 def listed(check: Checks, a: Tensor, mode: str, indices: Tensor) -> Selection:
     """Elements of the flattened `a`, as a vector."""
     rank, count = len(check.shape("a", a)), product(check.indices("indices", indices))
     access = Access(a, (Unravel(Lookup(flattened(indices, 0), mode, _FLAT), rank),))
-    return Selection((count,), access, mode, "listed", (indices,))
+    return Selection((count,), access, mode, Recipe("listed"), (indices,))
 
 
 def along(
@@ -44,7 +55,7 @@ def along(
         Lookup(aligned(indices, [*range(batch_dims), *range(axis, end)]), mode, f"axis {axis}"),
         *whole(range(end, len(selection))),
     )
-    recipe = f"along {axis} {batch_dims}"
+    recipe = Recipe("along", (axis, batch_dims))
     return Selection(selection, Access(a, coordinates), mode, recipe, (indices,))
 
 
@@ -61,7 +72,7 @@ def slices(check: Checks, a: Tensor, mode: str, index: Tensor, axis: int) -> Sel
         lookup if shape else Unravel(lookup, 0),
         *whole(range(axis + 1, len(shape))),
     )
-    return Selection(selection, Access(a, coordinates), mode, f"slices {axis}", (index,))
+    return Selection(selection, Access(a, coordinates), mode, Recipe("slices", (axis,)), (index,))
 
 
 def elements(
@@ -85,7 +96,7 @@ def elements(
         lookup if other == axis else Step(None if broadcast and is_one(dim) else other)
         for other, dim in enumerate(shape)
     )
-    recipe = f"elements {axis} {int(broadcast)}"
+    recipe = Recipe("elements", (axis, int(broadcast)))
     return Selection(tuple(selection), Access(a, coordinates), mode, recipe, (indices,))
 
 
@@ -115,11 +126,13 @@ def points(
         *whole(range(len(lead), len(selection))),
     )
     return Selection(
-        selection, Access(a, coordinates), mode, f"points {batch_dims} {depth}", (indices,)
+        selection, Access(a, coordinates), mode, Recipe("points", (batch_dims, depth)), (indices,)
     )
 
 
-def batched(check: Checks, a: Tensor, mode: str, recipe: str, indices: Sequence[Any]) -> Selection:
+def batched(
+    check: Checks, a: Tensor, mode: str, recipe: Recipe, indices: Sequence[Any]
+) -> Selection:
     """Another selection, made once for each position on the first axis of `a` and the indices."""
     whole_of: dict[Operand, Operand] = {}
 
@@ -141,7 +154,7 @@ def batched(check: Checks, a: Tensor, mode: str, recipe: str, indices: Sequence[
 
     one = select_again(check, example(a), mode, recipe, list(map(example, indices)))
     shape, masks = (a.shape[0], *one.shape), tuple(map(lifted, one.masks))
-    return Selection(shape, lifted(one.access), mode, f"batched {recipe}", tuple(indices), masks)
+    return Selection(shape, lifted(one.access), mode, recipe.batched(), tuple(indices), masks)
 
 
 _BY_NAME: dict[str, Callable[..., Selection]] = {
@@ -150,12 +163,11 @@ _BY_NAME: dict[str, Callable[..., Selection]] = {
 
 
 def select_again(
-    check: Checks, a: Tensor, mode: str, recipe: str, indices: Sequence[Any]
+    check: Checks, a: Tensor, mode: str, recipe: Recipe, indices: Sequence[Any]
 ) -> Selection:
     """The selection from `a` that another's `recipe` and `indices` describe."""
-    name, *words = recipe.split(" ")
-    if name == batched.__name__:
-        return batched(check, a, mode, " ".join(words), indices)
-    if name == keyed.__name__:
-        return keyed(check, a, words[0], indices, mode, mask_as_condition=True)
-    return _BY_NAME[name](check, a, mode, *indices, *map(int, words))
+    if recipe.batches:
+        return batched(check, a, mode, recipe._replace(batches=recipe.batches - 1), indices)
+    if recipe.kind == keyed.__name__:
+        return keyed(check, a, str(recipe.arguments[0]), indices, mode, mask_as_condition=True)
+    return _BY_NAME[recipe.kind](check, a, mode, *indices, *recipe.arguments)

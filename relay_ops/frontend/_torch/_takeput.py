@@ -18,10 +18,12 @@ from ._registry import CONVERTERS
 def _call(operator: spec.Operator, context: Context, *arguments: Any, deterministic: bool) -> Any:
     context.deterministic |= deterministic
     given = dict(zip(operator.signature.parameters, arguments, strict=True))
-    kind, _, form = given.get("recipe", "").partition(" ")
-    if "form" in given or kind == "keyed":
+    recipe = spec.Recipe.parse(given.get("recipe", ""))
+    if "form" in given or (recipe.kind == "keyed" and not recipe.batches):
         (name,) = (x for x, role in operator.roles.items() if role is spec.Role.INDEX_LIST)
-        given[name] = _with_bounds(context, given.get("form", form), given[name])
+        given[name] = _with_bounds(
+            context, given["form"] if "form" in given else str(recipe.arguments[0]), given[name]
+        )
     result = context.emit(make_call(operator, *operator.split(**given)))
     if not is_tensor(result):
         return context.fields(result)

@@ -1,6 +1,6 @@
 """Derivatives, as calls to our other operators. So they can be differentiated in turn."""
 
-from . import _bags, _extremes, _reads, _segments  # noqa: F401  (their classes register)
+from . import _bags, _expression, _extremes, _reads, _segments  # noqa: F401  (their classes register)
 from ._base import Derivative, derivative, derivative_class
 from ._statistics import OnTensors
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Generic
 
 from .._algebra import T
-from .._segments import GatherReduce, SegmentReduce, WinnerSums, winner_sums
+from .._as_expressions import winner_sums
+from .._segments import GatherReduce, SegmentReduce
 from .._tensors import Dim, Tensor, accumulator
 from ._base import Derivative
-from ._edges import Edges, End, value_of
+from ._edges import Edges, End
 
 _FACTORS = ("segments", "sources", "edges")
 
@@ -95,27 +96,3 @@ class OfExtreme(Derivative[T], plans=(SegmentReduce,)):
 
     def _wide(self, tensor: T) -> T:
         return self.ops.astype(tensor, accumulator(self.dtype))
-
-
-class OfWinnerSums(Derivative[T], plans=(WinnerSums,)):
-    """It is linear in each factor. Which edges win does not change with a small step."""
-
-    plan: WinnerSums
-
-    def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
-        ops, plan, found = self.ops, self.plan, {}
-        table, counts = plan.edges.table, {"segments": plan.peaks.shape[0]}
-        winners = _Winners(
-            Edges.of(ops, plan.edges),
-            *(table.value, value_of(plan.edges.weights), plan.peaks.value),
-            counts | {"sources": table.shape[0]},
-        )
-        for name, factor in plan.factors.items():
-            if factor in wanted:
-                others = {key: x.value for key, x in plan.factors.items() if key != name}
-                found[factor] = winners.sums(name, others | {plan.keep: incoming})
-        return found
-
-    def tangent(self, tangents: Mapping[Tensor, T]) -> T:
-        terms = [self._again({x: tangents[x]}) for x in self.plan.factors.values() if x in tangents]
-        return self._total(*terms) if terms else self._zeros(self.plan.results[0].shape)

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from .._access import Access, Step
 from .._algebra import T
-from .._operator import Operator
-from .._primitives import collect, gathered, kept_by, spread
+from .._as_expressions import softmax_change
+from .._primitives import collect, kept_by, spread
 from .._reads import take
-from .._segments import GatherReduce, Softmax, SoftmaxChange, segment_reduce, softmax_change
+from .._segments import GatherReduce, Softmax, segment_reduce
 from .._tensors import Tensor
 from ._base import Derivative
 from ._edges import End
@@ -28,55 +28,12 @@ class OfSoftmax(Derivative[T], plans=(Softmax,)):
 
     def tangent(self, tangents: Mapping[Tensor, T]) -> T:
         shares = self._again({}) if self.result is None else self.result
-        return self._by_segments(softmax_change, shares, tangents[self.plan.values])
-
-    def _by_segments(self, operator: Operator, *operands: T) -> T:
         plan = self.plan.peaks
-        order, offsets = End.of(plan.segments, plan.grouping).grouping
-        how = {"axis": plan.axis, "mode": plan.selection.mode, "order": order, "offsets": offsets}
-        count = plan.data.shape[plan.axis]
-        return self.ops.call(operator, *operands, plan.segments.value, count, **how)
-
-
-class OfSoftmaxChange(OfSoftmax[T], plans=(SoftmaxChange,)):
-    plan: SoftmaxChange
-
-    reads_result = False
-
-    def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
-        shares, change, found = self.plan.values, self.plan.change, {}
-        if change in wanted:
-            found[change] = self._again({change: incoming})
-        if shares in wanted:
-            found[shares] = self._through_shares(incoming, change.value, shares.value)
-        return found
-
-    def tangent(self, tangents: Mapping[Tensor, T]) -> T:
-        shares, change = self.plan.values, self.plan.change
-        terms = (
-            self._through_shares(t, shares.value, change.value)
-            if x is shares
-            else self._again({x: t})
-            for x, t in tangents.items()
+        members = plan.segments.value, plan.data.shape[plan.axis], plan.axis, plan.selection.mode
+        grouping = End.of(plan.segments, plan.grouping).grouping
+        return self.ops.call(
+            softmax_change, shares, tangents[self.plan.values], *members, *grouping
         )
-        return self._total(*terms)
-
-    def _through_shares(self, step: T, outer: T, inner: T) -> T:
-        """`step * (change - total(shares * change)) - outer * total(step * inner)`."""
-        ops, plan, selection = self.ops, self.plan, self.plan.peaks.selection
-
-        def total(first: T, second: T) -> T:
-            sums = self._by_segments(segment_reduce, ops.apply("multiply", first, second))
-            return gathered(ops, sums, selection)
-
-        centred = ops.apply(
-            "subtract", plan.change.value, total(plan.values.value, plan.change.value)
-        )
-        terms = (
-            ops.apply("multiply", step, centred),
-            ops.apply("multiply", outer, total(step, inner)),
-        )
-        return ops.where(kept_by(ops, selection), ops.apply("subtract", *terms), self.dtype)
 
 
 class OfGatheredProduct(Derivative[T], plans=(GatherReduce,)):

@@ -1,6 +1,7 @@
 """Expressions: their text, ranges, types and derivatives, as plain data."""
 
 from ._batch import with_batch
+from ._derivative import Changes, changes_of
 from ._front import Expression, derivatives_as_text, ranges_as_text
 from ._inline import inlined_lines
 from ._plan import Loops, expression
@@ -27,6 +28,7 @@ __all__ = [
     "FLOAT_TYPES",
     "NUMBER_TYPES",
     "Apply",
+    "Changes",
     "Element",
     "Expression",
     "Line",
@@ -38,6 +40,7 @@ __all__ = [
     "always_evaluated",
     "as_choice",
     "bind",
+    "changes_of",
     "children",
     "derivatives_as_text",
     "divides",

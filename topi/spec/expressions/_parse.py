@@ -35,7 +35,7 @@ class Limits(NamedTuple):
 
 
 LIMITS = Limits(characters=10_000, lines=64, nesting=100, nested_subscripts=8, loops=8)
-GENERATED_LIMITS = Limits(1_000_000, 10_000, 180, 10, 16)
+GENERATED_LIMITS = Limits(1_000_000, 10_000, 180, 10, 48)
 _ARGUMENT_COUNTS = dict.fromkeys(("abs", "int", "floor", *REAL_FUNCTIONS), 1) | {"min": 2, "max": 2}
 # `exists` is whether the mode keeps a term, and `number` gives an element a number's weak type.
 _GENERATED_COUNTS = dict.fromkeys(("exists", "number", *FLOAT_TYPES), 1) | {"where": 3}

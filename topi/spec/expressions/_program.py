@@ -21,6 +21,7 @@ GROUPING_SUFFIXES = "offsets", "order"
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    text: str
     operands: tuple[str, ...]
     lines: tuple[Line, ...]
     left_out: Mapping[str, tuple[Length, ...]]  # the shapes of the targets that are not passed
@@ -76,7 +77,7 @@ def bind(text: str, names: str, is_generated: bool = True) -> Program:
         readable.add(name)
         bound.append(line)
     _refuse_unread(bound)
-    return Program(operands, tuple(bound), left_out)
+    return Program(text, operands, tuple(bound), left_out)
 
 
 def _ranks(lines: Iterable[Line]) -> dict[str, int]:
