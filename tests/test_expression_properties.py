@@ -17,7 +17,21 @@ def seeds(usual, sampled, swept):
     return [pytest.param(seed, marks=mark) for seed, mark in enumerate(marks)]
 
 
-def check_values(case, rng):
+def as_drawn(function, given, lengths):
+    return function(**given)
+
+
+def as_users_hold_them(function, given, lengths):
+    """With grouped ids, in Fortran order, and into a destination or in place."""
+    given = {
+        k: np.array(x, order="F") if isinstance(x, np.ndarray) else x for k, x in given.items()
+    }
+    if "i" in given and ((given["i"] >= 0) & (given["i"] < lengths["n"])).all():
+        given["i"] = takeput.Segments(given["i"], lengths["n"])
+    return function(**given, out=np.empty(y) if type(y := given["y"]) is tuple else y)
+
+
+def check_values(case, rng, call):
     function = takeput.expression(case.text, case.mode)
     draws = [(LENGTHS, False), (LENGTHS, True), (LENGTHS | {"e": 2}, True)]
     draws += [({"e": 40, "n": 9, "k": 19, "j": 1}, False)]
@@ -28,9 +42,11 @@ def check_values(case, rng):
             expected = case.run(given, lengths).numpy()
         except ERRORS:
             with pytest.raises(ERRORS):
-                function(**given)
+                call(function, given, lengths)
             continue
-        np.testing.assert_allclose(function(**given), expected, 1e-9, 1e-12, strict=True)
+        np.testing.assert_allclose(
+            call(function, given, lengths), expected, 1e-9, 1e-12, strict=True
+        )
 
 
 @pytest.mark.parametrize("seed", seeds(3, 9, 288))
@@ -39,7 +55,7 @@ def test_values_and_errors(seed, kernels, rng, monkeypatch):
     backends.use(kernels, monkeypatch)
     case = loops.draw(f"{kernels} {seed}")
     print(case.mode, case.text, sep="\n")
-    check_values(case, rng)
+    check_values(case, rng, as_users_hold_them if seed % 4 == 3 else as_drawn)
 
 
 def derivatives(function, given, rng):

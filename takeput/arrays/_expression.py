@@ -8,7 +8,7 @@ import numpy as np
 
 from topi import spec
 from topi.spec import Checks
-from topi.spec.expressions import Program, bind, derivatives_as_text, ranges_as_text
+from topi.spec.expressions import Listing, bind, derivatives_as_text, ranges_as_text
 
 from .. import runtime
 from ._dispatch import checked, run
@@ -59,7 +59,7 @@ class Expression(spec.Expression):
         operands, attributes = self._call(given)
         holder = holder_of(operands[0])
         call = checked(spec.expression, as_operands(spec.expression, operands, holder), attributes)
-        assert isinstance(call.plan, spec.Loops)
+        assert isinstance(call.plan, spec.Nests)
         rules = runtime.kernels.rules(Launch(holder, call, None, False, False).key())
         sections = {
             "Loops": ranges_as_text(call.plan),
@@ -124,7 +124,7 @@ class Expression(spec.Expression):
         return self._operands(check, words, empty)
 
     def _grouping_pays(
-        self, program: Program, words: Mapping[str, Any], name: str, group: Grouped
+        self, program: Listing, words: Mapping[str, Any], name: str, group: Grouped
     ) -> bool:
         """Whether the ids were grouped for every axis that they index, and gain by it."""
         axes = program.indexed_by(name)

@@ -24,7 +24,7 @@ def decomposed(schema: Schema, *arguments: Any, deterministic: bool = False) -> 
         if isinstance(call.plan, spec.GatherDot)
         else call.plan
     )
-    if not isinstance(plan, spec.Loops):
+    if not isinstance(plan, spec.Nests):
         return schema.listed(composed(ops, call))
     operands = [
         ops.full(x.shape, 0, x.dtype) if x.value is None else x.value
@@ -46,7 +46,7 @@ def with_batch_axis(
         return x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
 
     data, indices = batch_first(data, data_axis), list(map(batch_first, indices, index_axes))
-    attributes = str(spec.Recipe.parse(recipe).batched()), *others
+    attributes = str(spec.Selector.parse(recipe).batched()), *others
     if values_axis is not None:  # one example's values broadcast against one example's selection
         (selected,) = checked(spec.gather, (data, 0, *indices), attributes[:2]).plan.results
         values = values.movedim(values_axis, 0)
@@ -65,7 +65,7 @@ def with_batch_loop(
         x if k is None else _one_example(x, k) for x, k in zip(operands, own_axes, strict=True)
     ]
     plan = checked(spec.expression, examples, (text, names, mode)).plan
-    assert isinstance(plan, spec.Loops)
+    assert isinstance(plan, spec.Nests)
     targets, size = dict.fromkeys(x.target.name for x in program.lines), info.batch_size
     words = {
         f"{name}.like": operands[0].new_empty(

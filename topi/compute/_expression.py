@@ -6,7 +6,7 @@ from functools import partial
 
 from tvm import te, tirx
 
-from ..spec import DROPPING_MODES, Grouping, Loops, Tensor, accumulator
+from ..spec import DROPPING_MODES, Grouping, Nests, Tensor, accumulator
 from ..spec.expressions import Element, Line, Name, Number, Term, divides, inlined_lines, walk
 from ..tir import (
     FALSE,
@@ -21,7 +21,7 @@ from ..tir import (
     with_choices_hidden,
 )
 from ._reader import Reader, defines
-from ._scatter import Updates, scattered
+from ._scatter import UpdateLoop, scattered
 from ._segments import SegmentGroups
 from ._tensors import compute, reducer
 from ._turns import Turn
@@ -30,19 +30,19 @@ _PARTS = "partial totals"  # no text can name it
 
 
 @defines
-def loops(reader: Reader, plan: Loops) -> list[te.Tensor]:
-    nests = _Nests(reader, plan)
+def loops(reader: Reader, plan: Nests) -> list[te.Tensor]:
+    nests = _Builder(reader, plan)
     for line in inlined_lines(plan):
         nests.add(line)
     return [nests.finished(plan.program.result)]
 
 
-class _Nests:
-    def __init__(self, reader: Reader, plan: Loops) -> None:
+class _Builder:
+    def __init__(self, reader: Reader, plan: Nests) -> None:
         self._reader, self._plan = reader, plan
         tensors = {name: x for name, x in plan.operands.items() if isinstance(x, Tensor)}
         self._arrays: dict[str, te.Tensor] = {name: x.value for name, x in tensors.items()}
-        self._pending: dict[str, list[Updates]] = {}  # scatters into one array share its copy
+        self._pending: dict[str, list[UpdateLoop]] = {}  # scatters into one array share its copy
 
     def add(self, line: Line) -> None:
         name = line.target.name
@@ -151,12 +151,12 @@ class _Nests:
             line=replace(line, value=parts, loops=loops),
         )
 
-    def _updates(self, turn: Turn) -> Updates:
+    def _updates(self, turn: Turn) -> UpdateLoop:
         line, order = turn.line, _scatter_order(turn.line)
         at = partial(_at, turn, order)
         is_split = _PARTS in turn.arrays  # then a loop with no turns may be out of sight
         proceeds = tirx.all(self._reader.holds, turn.runs) if is_split else self._reader.holds
-        return Updates(
+        return UpdateLoop(
             tuple(self._plan.length(line.loops[name]) for name in order),
             lambda coords: guarded(proceeds, at(coords).is_taken(), FALSE),
             lambda coords: at(coords).target(),

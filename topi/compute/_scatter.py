@@ -33,7 +33,7 @@ from ._tensors import extern, full
 
 
 @dataclass(frozen=True)
-class Updates:
+class UpdateLoop:
     """One for each point of `shape` that `exists`."""
 
     shape: Shape
@@ -52,7 +52,7 @@ def write(reader: Reader, plan: Write) -> list[te.Tensor]:
     return [scattered(reader.name, data, shape, [_updates_of(reader, plan)])]
 
 
-def scattered(name: str, data: te.Tensor, shape: Shape, batches: Sequence[Updates]) -> te.Tensor:
+def scattered(name: str, data: te.Tensor, shape: Shape, batches: Sequence[UpdateLoop]) -> te.Tensor:
     """`data`, after each of the `batches` in turn."""
     dtype = str(data.dtype)
     outputs, wide = [(shape, dtype)], [x for x in batches if accumulates(dtype, x.reduction)]
@@ -70,7 +70,7 @@ def scattered(name: str, data: te.Tensor, shape: Shape, batches: Sequence[Update
     return extern(name, outputs, body)[0]
 
 
-def _updates_of(reader: Reader, plan: Write) -> Updates:
+def _updates_of(reader: Reader, plan: Write) -> UpdateLoop:
     selection = plan.selection
 
     def exists(coords: Coords) -> Expr:
@@ -84,7 +84,7 @@ def _updates_of(reader: Reader, plan: Write) -> Updates:
         return found if plan.scale is None else combine("mul", found, read(plan.scale))
 
     target, how = partial(reader.locate, selection.access), (plan.include_self, plan.is_total)
-    return Updates(selection.shape, exists, target, value, plan.reduction, *how)
+    return UpdateLoop(selection.shape, exists, target, value, plan.reduction, *how)
 
 
 def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
@@ -107,7 +107,7 @@ def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
 @dataclass(frozen=True)
 class _Loops:
     code: Code
-    updates: Updates
+    updates: UpdateLoop
     dtype: str
 
     @contextmanager

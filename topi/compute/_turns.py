@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tvm import te, tirx
 
-from ..spec import DROPPING_MODES, Loops, Tensor, is_float, is_integer
+from ..spec import DROPPING_MODES, Nests, Tensor, is_float, is_integer
 from ..spec.expressions import (
     COMPARISONS,
     FLOAT_TYPES,
@@ -48,7 +48,7 @@ _CHOICES = "if", "and", "or"
 
 @dataclass(frozen=True)
 class Turn:
-    plan: Loops
+    plan: Nests
     arrays: Mapping[str, te.Tensor]
     line: Line
     indices: Mapping[str, Expr]

@@ -3,7 +3,7 @@
 This is an interface between our packages, and may change from release to release.
 """
 
-from ._access import Access, Coordinate, Lookup, Recipe, Selection, Step, Unravel
+from ._access import Access, Coordinate, Lookup, Selection, Selector, Step, Unravel
 from ._algebra import Algebra
 from ._as_expressions import dot_as_loops, softmax_change, winner_sums
 from ._bags import bag_members, bag_winners, embedding_bag
@@ -78,7 +78,7 @@ from ._writes import (
     scatter_nd,
 )
 from .derivatives import OnTensors, derivative, derivative_class
-from .expressions import NUMBER_TYPES, Expression, Loops, expression
+from .expressions import NUMBER_TYPES, Expression, Nests, expression
 
 __all__ = [
     "DROPPING_MODES",
@@ -105,8 +105,8 @@ __all__ = [
     "Helper",
     "Listed",
     "Lookup",
-    "Loops",
     "MaskedRead",
+    "Nests",
     "OnTensors",
     "Operand",
     "Operator",
@@ -115,13 +115,13 @@ __all__ = [
     "QuantizedBags",
     "QuantizedRead",
     "Read",
-    "Recipe",
     "Result",
     "Role",
     "RowUpdate",
     "SegmentReduce",
     "Segmented",
     "Selection",
+    "Selector",
     "Shape",
     "Softmax",
     "Statistic",

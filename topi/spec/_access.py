@@ -47,7 +47,7 @@ class Access:
         return [x for x in inner if isinstance(x, Lookup)]
 
 
-class Recipe(NamedTuple):
+class Selector(NamedTuple):
     """How to make a selection again. Saved calls hold it as text, such as `batched along 0 0`."""
 
     kind: str
@@ -55,14 +55,14 @@ class Recipe(NamedTuple):
     batches: int = 0  # first axes that the array and the indices share
 
     @staticmethod
-    def parse(text: str) -> "Recipe":
+    def parse(text: str) -> "Selector":
         words = text.split(" ")
         kind, *rest = (word for word in words if word != "batched")
-        return Recipe(
+        return Selector(
             kind, tuple(rest if kind == "keyed" else map(int, rest)), words.count("batched")
         )
 
-    def batched(self) -> "Recipe":
+    def batched(self) -> "Selector":
         return self._replace(batches=self.batches + 1)
 
     def __str__(self) -> str:
@@ -77,7 +77,7 @@ class Selection:
     access: Access
     mode: str
     # These two make the same selection from another array: see `select_again`.
-    recipe: Recipe
+    recipe: Selector
     indices: tuple[Any, ...]
     masks: tuple[Access, ...] = ()  # only where all of them are true
 

@@ -7,7 +7,7 @@ from ._checks import Checks
 from ._operator import Data, Indices, Length, Operator, OptionalIndices, OptionalValues, Values
 from ._segments import GatherDot, GatherReduce, Softmax, gather_reduce, segment_softmax
 from ._tensors import Shape, Tensor, accumulator
-from .expressions import Loops, expression
+from .expressions import Nests, expression
 
 
 @Operator
@@ -21,7 +21,7 @@ def softmax_change(
     mode: str = "strict",
     order: OptionalIndices = None,
     offsets: OptionalIndices = None,
-) -> Loops:
+) -> Nests:
     """The derivative of a softmax that gave `shares`, which is the same in both directions.
 
     It is `shares * (change - segment_reduce(shares * change)[segments])`.
@@ -60,7 +60,7 @@ def winner_sums(
     offsets: OptionalIndices = None,
     keep: str = "segments",
     mode: str = "strict",
-) -> Loops:
+) -> Nests:
     """The derivatives of a max or min `gather_reduce` whose result is `peaks`.
 
     Sums `by_segment[segments] * by_source[sources] * by_edge` where `table[sources] * weights`
@@ -104,7 +104,7 @@ def winner_sums(
     return _loops(check, [_if_kept(mode, line, row, peak)], mode, operands)
 
 
-def dot_as_loops(check: Checks, plan: GatherDot) -> Loops:
+def dot_as_loops(check: Checks, plan: GatherDot) -> Nests:
     *heads, column = (f"i{k}" for k in range(1, len(plan.a.shape)))
     left, right = (
         f"{x}[{', '.join([f'{ids}[e]', *heads, column])}]"
@@ -117,11 +117,11 @@ def dot_as_loops(check: Checks, plan: GatherDot) -> Loops:
     )
 
 
-def _loops(check: Checks, lines: Iterable[str], mode: str, operands: Mapping[str, Any]) -> Loops:
+def _loops(check: Checks, lines: Iterable[str], mode: str, operands: Mapping[str, Any]) -> Nests:
     given = {name: x for name, x in operands.items() if x is not None}
     first, *others = given.values()
     plan = expression.describe(check, first, others, "\n".join(lines), " ".join(given), mode)
-    assert isinstance(plan, Loops)
+    assert isinstance(plan, Nests)
     return plan
 
 

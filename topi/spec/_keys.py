@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._access import Access, Coordinate, Lookup, Recipe, Selection, Step, Unravel, aligned
+from ._access import Access, Coordinate, Lookup, Selection, Selector, Step, Unravel, aligned
 from ._checks import Checks
 from ._tensors import Dim, Shape, Tensor, is_integer
 
@@ -147,7 +147,7 @@ def keyed(
             coordinates.append(_indexed(part, axis, shape, block_axes, mode))
     access = Access(a, tuple(coordinates))
     return Selection(
-        tuple(selection), access, mode, Recipe("keyed", (form,)), tuple(arguments), tuple(masks)
+        tuple(selection), access, mode, Selector("keyed", (form,)), tuple(arguments), tuple(masks)
     )
 
 

@@ -1,7 +1,7 @@
 """The operators that read."""
 
 from . import _selections
-from ._access import Recipe, Selection
+from ._access import Selection, Selector
 from ._checks import DROPPING_MODES, Checks
 from ._keys import keyed
 from ._operator import Data, IndexList, Indices, Operator, Points, Values
@@ -99,14 +99,18 @@ def gather(
     check: Checks, a: Data, fill_value: Values, indices: IndexList, recipe: str, mode: str
 ) -> Read:
     """A read of any selection. Derivatives are made of this and `scatter`."""
-    selection = _selections.select_again(check, a, check.mode(mode), Recipe.parse(recipe), indices)
+    selection = _selections.select_again(
+        check, a, check.mode(mode), Selector.parse(recipe), indices
+    )
     return _read(check, a, selection, fill_value)
 
 
 @Operator
 def positions(check: Checks, a: Data, indices: IndexList, recipe: str, mode: str) -> Helper:
     """Where each selected element lies in the flattened `a`, or -1 for one that is left out."""
-    selection = _selections.select_again(check, a, check.mode(mode), Recipe.parse(recipe), indices)
+    selection = _selections.select_again(
+        check, a, check.mode(mode), Selector.parse(recipe), indices
+    )
     return Helper("positions", (a, selection), (selection.shape,))
 
 

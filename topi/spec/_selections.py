@@ -8,8 +8,8 @@ from ._access import (
     Access,
     Coordinate,
     Lookup,
-    Recipe,
     Selection,
+    Selector,
     Step,
     Unravel,
     aligned,
@@ -27,14 +27,14 @@ def flat(check: Checks, a: Tensor, mode: str, indices: Tensor) -> Selection:
     """Elements of the flattened `a`, in the shape of `indices`."""
     rank, shape = len(check.shape("a", a)), check.indices("indices", indices)
     lookup = Lookup(aligned(indices, range(len(shape))), mode, _FLAT)
-    return Selection(shape, Access(a, (Unravel(lookup, rank),)), mode, Recipe("flat"), (indices,))
+    return Selection(shape, Access(a, (Unravel(lookup, rank),)), mode, Selector("flat"), (indices,))
 
 
 def listed(check: Checks, a: Tensor, mode: str, indices: Tensor) -> Selection:
     """Elements of the flattened `a`, as a vector."""
     rank, count = len(check.shape("a", a)), product(check.indices("indices", indices))
     access = Access(a, (Unravel(Lookup(flattened(indices, 0), mode, _FLAT), rank),))
-    return Selection((count,), access, mode, Recipe("listed"), (indices,))
+    return Selection((count,), access, mode, Selector("listed"), (indices,))
 
 
 def along(
@@ -55,7 +55,7 @@ def along(
         Lookup(aligned(indices, [*range(batch_dims), *range(axis, end)]), mode, f"axis {axis}"),
         *whole(range(end, len(selection))),
     )
-    recipe = Recipe("along", (axis, batch_dims))
+    recipe = Selector("along", (axis, batch_dims))
     return Selection(selection, Access(a, coordinates), mode, recipe, (indices,))
 
 
@@ -72,7 +72,7 @@ def slices(check: Checks, a: Tensor, mode: str, index: Tensor, axis: int) -> Sel
         lookup if shape else Unravel(lookup, 0),
         *whole(range(axis + 1, len(shape))),
     )
-    return Selection(selection, Access(a, coordinates), mode, Recipe("slices", (axis,)), (index,))
+    return Selection(selection, Access(a, coordinates), mode, Selector("slices", (axis,)), (index,))
 
 
 def elements(
@@ -96,7 +96,7 @@ def elements(
         lookup if other == axis else Step(None if broadcast and is_one(dim) else other)
         for other, dim in enumerate(shape)
     )
-    recipe = Recipe("elements", (axis, int(broadcast)))
+    recipe = Selector("elements", (axis, int(broadcast)))
     return Selection(tuple(selection), Access(a, coordinates), mode, recipe, (indices,))
 
 
@@ -126,12 +126,12 @@ def points(
         *whole(range(len(lead), len(selection))),
     )
     return Selection(
-        selection, Access(a, coordinates), mode, Recipe("points", (batch_dims, depth)), (indices,)
+        selection, Access(a, coordinates), mode, Selector("points", (batch_dims, depth)), (indices,)
     )
 
 
 def batched(
-    check: Checks, a: Tensor, mode: str, recipe: Recipe, indices: Sequence[Any]
+    check: Checks, a: Tensor, mode: str, recipe: Selector, indices: Sequence[Any]
 ) -> Selection:
     """Another selection, made once for each position on the first axis of `a` and the indices."""
     whole_of: dict[Operand, Operand] = {}
@@ -163,7 +163,7 @@ _BY_NAME: dict[str, Callable[..., Selection]] = {
 
 
 def select_again(
-    check: Checks, a: Tensor, mode: str, recipe: Recipe, indices: Sequence[Any]
+    check: Checks, a: Tensor, mode: str, recipe: Selector, indices: Sequence[Any]
 ) -> Selection:
     """The selection from `a` that another's `recipe` and `indices` describe."""
     if recipe.batches:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from . import _selections
-from ._access import Access, Recipe, Selection, Step, aligned, flattened
+from ._access import Access, Selection, Selector, Step, aligned, flattened
 from ._checks import Checks
 from ._keys import decode_key, is_mask, keyed
 from ._operator import Data, IndexList, Indices, Operator, Points, Values
@@ -158,7 +158,9 @@ def scatter(
 
     With `is_total`, a sum is as accurate as a segment's, rather than that of the plain loop.
     """
-    selection = _selections.select_again(check, a, check.mode(mode), Recipe.parse(recipe), indices)
+    selection = _selections.select_again(
+        check, a, check.mode(mode), Selector.parse(recipe), indices
+    )
     check.values("values", values, a.dtype)
     reduction = check.choice("reduction", reduction, _WRITES)
     spread = _broadcast(check, values, selection)

@@ -18,7 +18,7 @@ from ._registry import CONVERTERS
 def _call(operator: spec.Operator, context: Context, *arguments: Any, deterministic: bool) -> Any:
     context.deterministic |= deterministic
     given = dict(zip(operator.signature.parameters, arguments, strict=True))
-    recipe = spec.Recipe.parse(given.get("recipe", ""))
+    recipe = spec.Selector.parse(given.get("recipe", ""))
     if "form" in given or (recipe.kind == "keyed" and not recipe.batches):
         (name,) = (x for x, role in operator.roles.items() if role is spec.Role.INDEX_LIST)
         given[name] = _with_bounds(

@@ -8,17 +8,17 @@ from .._checks import Checks
 from .._operator import Call
 from .._tensors import Tensor, is_float, product
 from .._writes import scatter
-from ..expressions import Changes, Loops, changes_of, expression
+from ..expressions import Changes, Nests, changes_of, expression
 from ._base import Derivative, derivative
 
 
-class OfExpression(Derivative[T], plans=(Loops,)):
-    plan: Loops
+class OfExpression(Derivative[T], plans=(Nests,)):
+    plan: Nests
 
     @classmethod
     def reads(cls, call: Call) -> tuple[list[bool], bool]:
         plan = call.plan
-        assert isinstance(plan, Loops)
+        assert isinstance(plan, Nests)
         changes = changes_of(plan.program, plan.types, plan.mode)
         wanted = [changes.names[x] for x in plan.operands if x in changes.names]
         known = {changes.linear.result}

@@ -4,8 +4,8 @@ from ._batch import with_batch
 from ._derivative import Changes, changes_of
 from ._front import Expression, derivatives_as_text, ranges_as_text
 from ._inline import inlined_lines
-from ._plan import Loops, expression
-from ._program import Program, bind
+from ._plan import Nests, expression
+from ._program import Listing, bind
 from ._terms import (
     COMPARISONS,
     FLOAT_TYPES,
@@ -32,10 +32,10 @@ __all__ = [
     "Element",
     "Expression",
     "Line",
-    "Loops",
+    "Listing",
     "Name",
+    "Nests",
     "Number",
-    "Program",
     "Term",
     "always_evaluated",
     "as_choice",

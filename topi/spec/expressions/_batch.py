@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from itertools import count
 
-from ._program import Program
-from ._terms import Element, Length, Name, Term, apply, walk
+from ._program import Listing
+from ._terms import AxisOf, Element, Name, Term, apply, walk
 
 
-def with_batch(program: Program, batched: Collection[str]) -> str:
+def with_batch(program: Listing, batched: Collection[str]) -> str:
     """The text in which every target, and each of the `batched` operands, has a first axis more."""
     used = {getattr(x, "name", "") for line in program.lines for x in walk(*line.terms)}
     used |= {x for line in program.lines for x in line.loops} | set(program.operands)
@@ -22,9 +22,9 @@ def with_batch(program: Program, batched: Collection[str]) -> str:
             return apply("number", Element(term.name, (index,)))
         return term
 
-    def loops(own: dict[str, Length], target: str) -> dict[str, Length]:
+    def loops(own: dict[str, AxisOf], target: str) -> dict[str, AxisOf]:
         moved = {k: x._replace(axis=x.axis + (x.name in longer)) for k, x in own.items()}
-        return {index.name: Length(target, 0)} | moved
+        return {index.name: AxisOf(target, 0)} | moved
 
     return "\n".join(
         str(replace(x.mapped(lifted), loops=loops(dict(x.loops), x.target.name)))

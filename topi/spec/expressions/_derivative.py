@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 from .._tensors import accumulator
 from ._linear import Edge, Linearised
-from ._program import GROUPING_SUFFIXES, Program
+from ._program import GROUPING_SUFFIXES, Listing
 from ._terms import ONE, TRUE, ZERO, Element, Line, Name, apply, both
 from ._types import Types
 
@@ -15,7 +15,7 @@ class Changes:
     """Definitions of the changes that flow along the edges: back from the result, or forwards."""
 
     def __init__(
-        self, program: Program, types: Types, mode: str, tangents: frozenset[str] | None
+        self, program: Listing, types: Types, mode: str, tangents: frozenset[str] | None
     ) -> None:
         self.linear = linear = Linearised(program, types, mode)
         self._operands, self.step = program.operands, cache(self._step)
@@ -94,7 +94,7 @@ class Changes:
 
 @lru_cache(256)
 def changes_of(
-    program: Program, types: Types, mode: str, tangents: frozenset[str] | None = None
+    program: Listing, types: Types, mode: str, tangents: frozenset[str] | None = None
 ) -> Changes:
     """Forward from the operands that have `tangents`, or without them in reverse."""
     return Changes(program, types, mode, tangents)

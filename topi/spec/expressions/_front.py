@@ -8,7 +8,7 @@ from .._checks import Checks
 from .._tensors import Shape, Tensor, is_float
 from ._derivative import changes_of
 from ._parse import parse
-from ._plan import Loops
+from ._plan import Nests
 from ._program import bind
 from ._terms import Element, Name, walk
 
@@ -73,7 +73,7 @@ class Expression:
         )
 
 
-def ranges_as_text(plan: Loops) -> str:
+def ranges_as_text(plan: Nests) -> str:
     rows = []
     for line in plan.program.lines:
         ranges = (
@@ -87,7 +87,7 @@ def ranges_as_text(plan: Loops) -> str:
     return "\n".join(rows)
 
 
-def derivatives_as_text(plan: Loops) -> str:
+def derivatives_as_text(plan: Nests) -> str:
     changes, rows = changes_of(plan.program, plan.types, plan.mode), []
     linear, known = changes.linear, {changes.linear.result}
     for name, operand in plan.operands.items():

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .._checks import DROPPING_MODES
 from .._tensors import is_float
-from ._plan import Loops
+from ._plan import Nests
 from ._terms import (
     FALSE,
     TRUE,
@@ -23,7 +23,7 @@ from ._terms import (
 _MOST_TERMS = 300  # of a line. In a chain of lines that each read the last twice, they double
 
 
-def inlined_lines(plan: Loops) -> list[Line]:
+def inlined_lines(plan: Nests) -> list[Line]:
     lines = list(plan.program.lines)
     for at in reversed(range(len(lines) - 1)):
         if _can_move(plan, lines, at):
@@ -33,7 +33,7 @@ def inlined_lines(plan: Loops) -> list[Line]:
     return lines
 
 
-def _can_move(plan: Loops, lines: list[Line], at: int) -> bool:
+def _can_move(plan: Nests, lines: list[Line], at: int) -> bool:
     line, later, name = lines[at], lines[at + 1 :], lines[at].target.name
     is_only_write = name not in plan.operands and sum(x.target.name == name for x in lines) == 1
     if not (is_only_write and line.is_pointwise and line.combiner in ("update", "add")):
@@ -64,7 +64,7 @@ def _reads(name: str, *terms: Term) -> list[Element]:
     return [x for x in _elements(*terms) if x.name == name]
 
 
-def _inlined(plan: Loops, line: Line, reader: Line) -> Line:
+def _inlined(plan: Nests, line: Line, reader: Line) -> Line:
     value, dtype = line.value, plan.types.dtypes[line.target.name]
     if plan.mode == "skip" and line.looks_up(value):
         value = apply("if", apply("exists", value), value, ZERO if dtype != "bool" else FALSE)

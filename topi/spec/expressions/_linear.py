@@ -10,14 +10,14 @@ from itertools import chain, count
 
 from .._tensors import accumulator, is_float
 from ._parse import parse_term
-from ._program import Program
+from ._program import Listing
 from ._terms import (
     FLOAT_TYPES,
     ONE,
     TRUE,
     Apply,
+    AxisOf,
     Element,
-    Length,
     Line,
     Name,
     Number,
@@ -62,7 +62,7 @@ _FOLDED = {"subtract": operator.sub, "multiply": operator.mul, "equal": operator
 class Definition:
     """An array that is complete before anything reads it."""
 
-    shape: tuple[Length, ...]  # among the arrays of the original program
+    shape: tuple[AxisOf, ...]  # among the arrays of the original program
     dtype: str
     lines: list[Line] = field(default_factory=list)
     # For each turn of a product, the other factors of its target. They are made from the arrays of
@@ -83,7 +83,7 @@ class Edge:
 class Linearised:
     """The program with a name for each value that a target takes, and the edges between them."""
 
-    def __init__(self, program: Program, types: Types, mode: str) -> None:
+    def __init__(self, program: Listing, types: Types, mode: str) -> None:
         self.mode, self.types = mode, Types(types.dtypes)
         self.definitions: dict[str, Definition] = {}
         self.edges: list[Edge] = []
@@ -113,12 +113,12 @@ class Linearised:
         self._used.add(name := next(x for x in names if x not in self._used))
         return name
 
-    def shape_of(self, name: str) -> tuple[Length, ...]:
+    def shape_of(self, name: str) -> tuple[AxisOf, ...]:
         if name in self.definitions:
             return self.definitions[name].shape
-        return tuple(Length(name, axis) for axis in range(self.ranks.get(name, 0)))
+        return tuple(AxisOf(name, axis) for axis in range(self.ranks.get(name, 0)))
 
-    def define(self, name: str, shape: tuple[Length, ...], dtype: str, *lines: Line) -> None:
+    def define(self, name: str, shape: tuple[AxisOf, ...], dtype: str, *lines: Line) -> None:
         self.definitions[name], self.types.dtypes[name] = Definition(shape, dtype, [*lines]), dtype
 
     def _add(self, line: Line, before: str | None) -> None:
@@ -192,7 +192,7 @@ class Linearised:
         )
         return name
 
-    def _grid(self, shape: tuple[Length, ...]) -> dict[str, Length]:
+    def _grid(self, shape: tuple[AxisOf, ...]) -> dict[str, AxisOf]:
         names = (x for x in (f"n{k}" for k in count()) if x not in self._used)
         return dict(zip(names, shape, strict=False))
 

@@ -16,8 +16,8 @@ from ._terms import (
     OPERATORS,
     REAL_FUNCTIONS,
     Apply,
+    AxisOf,
     Element,
-    Length,
     Line,
     Name,
     Number,
@@ -174,10 +174,10 @@ class _Reader:
         assert isinstance(target, Name | Element)
         return Element(target.name, getattr(target, "subscripts", ()), place=target.place)
 
-    def _length(self, node: ast.expr) -> Length:
+    def _length(self, node: ast.expr) -> AxisOf:
         match node:
             case ast.Subscript(ast.Attribute(ast.Name(name), "shape"), ast.Constant(int(axis))):
-                return Length(name, axis)
+                return AxisOf(name, axis)
         raise self.error(node, "a loop's range must be the length of an axis")
 
 

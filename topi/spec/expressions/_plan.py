@@ -9,16 +9,16 @@ from .._checks import Checks
 from .._operator import Data, OperandList, Operator
 from .._plans import Fusion, Plan, Result
 from .._tensors import Dim, Shape, Tensor, is_integer
-from ._program import SHAPE_SUFFIXES, Program, bind
-from ._terms import FLOAT_TYPES, Element, Length, Line, Name, walk
+from ._program import SHAPE_SUFFIXES, Listing, bind
+from ._terms import FLOAT_TYPES, AxisOf, Element, Line, Name, walk
 from ._types import NUMBER_TYPES, Types, infer
 
 
 @dataclass(frozen=True, eq=False)
-class Loops(Plan):
+class Nests(Plan):
     """The loop nests of an expression, one after another."""
 
-    program: Program
+    program: Listing
     mode: str
     operands: Mapping[str, Any]
     shapes: Mapping[str, Shape]  # of the arrays and the targets
@@ -35,14 +35,14 @@ class Loops(Plan):
         is_map = all(line.is_pointwise for line in self.program.lines)
         return Fusion.BOTH_SIDES if is_map else Fusion.PRODUCERS
 
-    def length(self, length: Length) -> Dim:
+    def length(self, length: AxisOf) -> Dim:
         return self.shapes[length.name][length.axis]
 
 
 @Operator
 def expression(
     check: Checks, first: Data, others: OperandList, text: str, names: str, mode: str = "raise"
-) -> Loops:
+) -> Nests:
     """The loops of `text`. `names` says which of its names each operand is passed for."""
     program, mode = bind(str(text), str(names)), check.mode(mode)
     if len(program.operands) != len(others) + 1:
@@ -54,7 +54,7 @@ def expression(
         for word, x in operands.items()
         if "." not in word or word.endswith(".like")
     )
-    plan = Loops(program, mode, operands, shapes, _types(program, dtypes))
+    plan = Nests(program, mode, operands, shapes, _types(program, dtypes))
     for line in program.lines:
         _check_ranges(check, plan, line)
     for word in operands:
@@ -64,7 +64,7 @@ def expression(
 
 
 @lru_cache(1024)
-def _types(program: Program, dtypes: tuple[tuple[str, str], ...]) -> Types:
+def _types(program: Listing, dtypes: tuple[tuple[str, str], ...]) -> Types:
     return infer(program, dict(dtypes))
 
 
@@ -80,7 +80,7 @@ def _dtype(check: Checks, name: str, operand: Any) -> str:
     return NUMBER_TYPES.get(type(operand)) or check.number_type(name, operand)
 
 
-def _shapes(check: Checks, program: Program, operands: Mapping[str, Any]) -> dict[str, Shape]:
+def _shapes(check: Checks, program: Listing, operands: Mapping[str, Any]) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {}
     for word, operand in operands.items():
         name, _, suffix = word.partition(".")
@@ -104,7 +104,7 @@ def _shapes(check: Checks, program: Program, operands: Mapping[str, Any]) -> dic
     return shapes
 
 
-def _at(line: Line, shapes: Mapping[str, Shape], length: Length) -> Dim:
+def _at(line: Line, shapes: Mapping[str, Shape], length: AxisOf) -> Dim:
     if length.axis >= len(shapes.get(length.name, ())):
         raise line.target.place.error(f"{length.name} has no axis {length.axis}")
     return shapes[length.name][length.axis]
@@ -118,23 +118,23 @@ def _check_rank(element: Element, shapes: Mapping[str, Shape]) -> None:
         raise element.place.error(f"{name} has shape {shapes[name]}, but {count} subscript(s)")
 
 
-def _check_ranges(check: Checks, plan: Loops, line: Line) -> None:
+def _check_ranges(check: Checks, plan: Nests, line: Line) -> None:
     for element in dict.fromkeys(x for x in walk(*line.terms) if isinstance(x, Element)):
         for axis, index in enumerate(element.subscripts):
             if isinstance(index, Name) and line.is_index(index):
-                own, first = Length(element.name, axis), line.loops[index.name]
+                own, first = AxisOf(element.name, axis), line.loops[index.name]
                 lengths = plan.length(own), plan.length(first)
                 if lengths[0] is not lengths[1]:
                     check.same(*lengths, _disagreement(index, (own, first), lengths))
 
 
-def _disagreement(index: Name, axes: tuple[Length, ...], lengths: Shape) -> str:
+def _disagreement(index: Name, axes: tuple[AxisOf, ...], lengths: Shape) -> str:
     told = [f" ({x})" if isinstance(x, int) else "" for x in lengths]
     own, first = (f"axis {x.axis} of {x.name}{n}" for x, n in zip(axes, told, strict=True))
     return index.place.quoted(f"{index} runs along {own} and {first}, whose lengths differ")
 
 
-def _check_grouping(check: Checks, plan: Loops, ids: str) -> None:
+def _check_grouping(check: Checks, plan: Nests, ids: str) -> None:
     message = f"the grouping of {ids} does not fit"
     for word in ids, f"{ids}.offsets", f"{ids}.order":
         if word == ids or word in plan.operands:

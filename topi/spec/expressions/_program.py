@@ -13,18 +13,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from ._parse import GENERATED_LIMITS, LIMITS, parse
-from ._terms import Element, Length, Line, Name, Term, walk
+from ._terms import AxisOf, Element, Line, Name, Term, walk
 
 SHAPE_SUFFIXES = "shape", "like", "count"
 GROUPING_SUFFIXES = "offsets", "order"
 
 
 @dataclass(frozen=True, eq=False)
-class Program:
+class Listing:
     text: str
     operands: tuple[str, ...]
     lines: tuple[Line, ...]
-    left_out: Mapping[str, tuple[Length, ...]]  # the shapes of the targets that are not passed
+    left_out: Mapping[str, tuple[AxisOf, ...]]  # the shapes of the targets that are not passed
 
     @property
     def result(self) -> str:
@@ -42,10 +42,10 @@ class Program:
         is_first = self.operands[0] == self.result
         return is_first and not is_read and all(x.is_scatter for x in own)
 
-    def indexed_by(self, ids: str) -> list[Length]:
+    def indexed_by(self, ids: str) -> list[AxisOf]:
         """The axes whose whole subscript is an element of `ids`."""
         return [
-            Length(element.name, axis)
+            AxisOf(element.name, axis)
             for element in self.elements
             for axis, x in enumerate(element.subscripts)
             if isinstance(x, Element) and x.name == ids
@@ -53,7 +53,7 @@ class Program:
 
 
 @lru_cache(1024)
-def bind(text: str, names: str, is_generated: bool = True) -> Program:
+def bind(text: str, names: str, is_generated: bool = True) -> Listing:
     """`names` has a word for each operand."""
     lines, operands = parse(text, is_generated), tuple(names.split())
     ranks = _ranks(lines)
@@ -77,7 +77,7 @@ def bind(text: str, names: str, is_generated: bool = True) -> Program:
         readable.add(name)
         bound.append(line)
     _refuse_unread(bound)
-    return Program(text, operands, tuple(bound), left_out)
+    return Listing(text, operands, tuple(bound), left_out)
 
 
 def _ranks(lines: Iterable[Line]) -> dict[str, int]:
@@ -103,7 +103,7 @@ def _with_loops(line: Line, numbers: set[str], known: set[str], is_generated: bo
         if isinstance(element, Element) and element.name in known:
             for axis, x in enumerate(element.subscripts):
                 if isinstance(x, Name) and x.name not in numbers:
-                    ranges.setdefault(x.name, Length(element.name, axis))
+                    ranges.setdefault(x.name, AxisOf(element.name, axis))
     for name, length in line.loops.items():
         if name in numbers or length.name not in known:
             raise line.target.place.error(f"the loop over {name} has no range")
@@ -120,11 +120,11 @@ def _with_loops(line: Line, numbers: set[str], known: set[str], is_generated: bo
     return replace(line, loops={name: ranges[name] for name in order})
 
 
-def _length(line: Line, subscript: Term, operands: tuple[str, ...]) -> Length:
+def _length(line: Line, subscript: Term, operands: tuple[str, ...]) -> AxisOf:
     if isinstance(subscript, Name) and line.is_index(subscript):
         return line.loops[subscript.name]
     if isinstance(subscript, Element) and f"{subscript.name}.count" in operands:
-        return Length(f"{subscript.name}.count", 0)
+        return AxisOf(f"{subscript.name}.count", 0)
     name = line.target.name
     raise subscript.place.error(f"this does not give a length to {name}; pass its shape as {name}=")
 

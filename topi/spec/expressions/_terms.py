@@ -93,7 +93,7 @@ Term: TypeAlias = Number | Name | Element | Apply
 TRUE, FALSE, ZERO, ONE = Number(True), Number(False), Number(0), Number(1)
 
 
-class Length(NamedTuple):
+class AxisOf(NamedTuple):
     name: str
     axis: int
 
@@ -106,7 +106,7 @@ class Line:
     combiner: str  # update, add, mul, max or min
     value: Term
     guard: Term = TRUE
-    loops: Mapping[str, Length] = field(default_factory=dict)  # outermost first
+    loops: Mapping[str, AxisOf] = field(default_factory=dict)  # outermost first
 
     @property
     def terms(self) -> tuple[Term, Term, Term]:
@@ -136,10 +136,10 @@ class Line:
         elements = (x for x in walk(term) if isinstance(x, Element))
         return any(not self.is_index(x) for element in elements for x in element.subscripts)
 
-    def own_loops(self) -> dict[str, Length]:
+    def own_loops(self) -> dict[str, AxisOf]:
         """Each index that stands alone as a subscript, with the last axis at which it does."""
         return {
-            x.name: Length(element.name, axis)
+            x.name: AxisOf(element.name, axis)
             for element in walk(*self.terms)
             if isinstance(element, Element)
             for axis, x in enumerate(element.subscripts)

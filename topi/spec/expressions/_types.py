@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._tensors import is_float, is_integer, reduced_type
-from ._program import Program
+from ._program import Listing
 from ._terms import (
     COMPARISONS,
     FLOAT_TYPES,
@@ -88,7 +88,7 @@ class Types:
                     raise exponent.place.error(f"{message}; or make the base a float", TypeError)
 
 
-def infer(program: Program, given: Mapping[str, str]) -> Types:
+def infer(program: Listing, given: Mapping[str, str]) -> Types:
     """A target whose type is not `given` gets one that holds the values of all its lines."""
     types, found = Types(given), dict[str, Type]()
     for _ in range(2 * len(program.lines)):  # a later line may widen what an earlier one has read
