@@ -112,6 +112,9 @@ VALUES = [
     ("y[n] = (a[n] > 5) + (a[n] > 150)", U8, np.int64([2, 1, 0])),
     ("y[n] = a[n] < 300 and a[n] != 3", U8, np.array([True, True, False])),
     ("y[n] = a[(a[n] + a[n]) // 200]", U8, np.uint8([3, 100, 200])),
+    ("y[n] = a[n] + n * n + a[2 * n - 3]", I, np.int64([4, 3, 6])),
+    ("y[n] = " + "tanh(" * 12 + "a[n]" + ")" * 12, np.zeros(40, "f"), np.zeros(40, "f")),
+    ("y[n] = " + "a[" * 8 + "n" + "]" * 8, np.int64([1, 2, 0]), np.int64([2, 0, 1])),
     ("y[n] = a[n] * 4 % 7", HUGE, np.int64([0, 0, 0])),
     ("y[n] = a[n] // -1 - abs(a[n])", HUGE, np.int64([-(2**63), 0, -14])),
     ("y[n] = a[n] > -1", np.uint64([2**63, 0]), np.array([True, True])),
@@ -146,6 +149,10 @@ def test_a_branch_that_is_not_taken_is_neither_checked_nor_read(mode):
     f = expression("y[n] = v[j[i[n]]] if i[n] < 3 else -1", mode)
     assert_same(f(v=V, j=I, i=np.int64([1, 2**50])), np.float32([1, -1]))
     assert_same(f(v=V[:0], j=I[:0], i=np.int64([3, 4])), np.float32([-1, -1]))
+
+
+def test_a_number_may_be_numpys_or_a_boolean():
+    assert_same(expression("y[n] = v[n] * a + b")(v=V, a=np.float64(2), b=True), 2 * V + 1)
 
 
 def test_an_integer_divisor_of_zero_raises():

@@ -5,6 +5,7 @@ minutes. Hence a value that is used twice goes through a cell, which costs nothi
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -19,6 +20,7 @@ from topi.tir import (
     Stmt,
     collect,
     dtype_of,
+    fresh_copy,
     has_formula,
     is_call,
     repeats_arguments,
@@ -28,78 +30,112 @@ from topi.tir import (
     written_out,
 )
 
-_DEEPEST_IN_VECTORS = 2  # a vector loop can have no cells
+_DEEPEST_IN_PLACE = 2  # of the formulas in a vector's branch, where there can be no cells
 _STATEMENTS = tirx.BufferStore, tirx.Bind, tirx.Evaluate, tirx.IfThenElse, tirx.For
+_POLYNOMIALS = "tirx.exp", "tirx.tanh", "tirx.erf"  # on a CPU, these repeat their argument too
+Rounded = Callable[[Expr], Expr]
 
 
-def with_formulas_expanded(body: Stmt, rounded: Callable[[Expr], Expr]) -> Stmt:
+def with_formulas_expanded(body: Stmt, rounded: Rounded) -> Stmt:
     """`rounded` is given each product of floats, to keep it from being fused into a sum."""
-    if not has_formula(body):
+    if not _needs_cells(body):
         return body
 
-    def in_place(root: Any) -> Any:
-        return rewrite_calls(
-            root, FORMULA, lambda call: written_out(call, call.args[1:], lambda x: x, rounded)
-        )
-
     def statement(node: Any) -> Stmt:
-        code = Code()
-        if isinstance(node, tirx.For):
-            if node.kind != tirx.ForKind.VECTORIZED or not has_formula(node.body):
-                return node
-            is_one_store = isinstance(node.body, tirx.BufferStore)
-            inner = _lowered(code, node.body, rounded, node.loop_var) if is_one_store else node.body
-            is_deep = _depth(inner) > _DEEPEST_IN_VECTORS
-            kind, inner = (tirx.ForKind.SERIAL, inner) if is_deep else (node.kind, in_place(inner))
-            code.emit(tirx.For(node.loop_var, node.min, node.extent, kind, inner))
-        elif isinstance(node, tirx.IfThenElse):
-            if not has_formula(node.condition):
-                return node
-            condition = _lowered(code, node.condition, rounded)
-            code.emit(tirx.IfThenElse(condition, node.then_case, node.else_case))
-        elif has_formula(node):
-            code.emit(_lowered(code, node, rounded))
-        else:
+        is_loop, is_branch = isinstance(node, tirx.For), isinstance(node, tirx.IfThenElse)
+        own = node.condition if is_branch else node
+        if (is_loop and node.kind != tirx.ForKind.VECTORIZED) or not _needs_cells(own):
             return node
-        return code.result()
+        cells = _Cells(Code(), rounded, node if is_loop else None)
+        if is_loop:
+            is_one_store = isinstance(node.body, tirx.BufferStore)
+            cells.in_lanes(cells.lowered(node.body) if is_one_store else node.body)
+        elif is_branch:
+            cells.code.emit(tirx.IfThenElse(cells.lowered(own), node.then_case, node.else_case))
+        else:
+            cells.code.emit(cells.lowered(node))
+        return cells.code.result()
 
-    return in_place(tvm_ffi.structural_map(body, (_STATEMENTS, statement), order="pre"))
+    return _in_place(tvm_ffi.structural_map(body, (_STATEMENTS, statement), order="pre"), rounded)
 
 
-def _lowered(
-    code: Code, root: Any, rounded: Callable[[Expr], Expr], lane: Expr | None = None
-) -> Any:
-    """`root` without the formulas that `code` now computes: all that do not use `lane`."""
+@dataclass(frozen=True)
+class _Cells:
+    """Computes the parts of one statement ahead of it. In a vector `loop`, a cell has lanes."""
 
-    def let(value: Expr) -> Expr:
-        is_simple = isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm)
-        return value if is_simple else code.cell("value", value)[0]
+    code: Code
+    rounded: Rounded
+    loop: Any = None
 
-    lazy: list[tuple[Expr, Expr]] = []
+    def lowered(self, root: Any) -> Any:
+        whole: dict[Expr, Expr] = {}
 
-    def visit(call: Any) -> Expr:
-        is_fixed = lane is None or not uses(call, lane)
-        if is_call(call, FORMULA) and is_fixed:
-            arguments = [_lowered(code, x, rounded) for x in call.args[1:]]
-            return written_out(call, arguments, let, rounded)
-        if not is_call(call, IF_THEN_ELSE) or not has_formula(list(call.args[1:])):
-            return call
+        def visit(call: Any) -> Expr:
+            if is_call(call, FORMULA):
+                return written_out(
+                    call, list(map(self.lowered, call.args[1:])), self._cell, self.rounded
+                )
+            if _is_polynomial(call) and _depth(list(call.args)):
+                return tirx.call_intrin(
+                    dtype_of(call), call.op.name, self._cell(self.lowered(call.args[0]))
+                )
+            if not is_call(call, IF_THEN_ELSE) or not _needs_cells(list(call.args[1:])):
+                return call
+            if not self._varies(call):
+                return self._branched(call)
+            whole[stand_in := tirx.Var("choice", call.ty)] = call  # its loads need its condition
+            return stand_in
+
+        return substitute(tvm_ffi.structural_map(root, (tvm.ir.Call, visit), order="pre"), whole)
+
+    def in_lanes(self, body: Stmt) -> None:
+        loop, is_deep = self.loop, _depth(body) > _DEEPEST_IN_PLACE
+        kind = tirx.ForKind.SERIAL if is_deep else loop.kind
+        body = body if is_deep else _in_place(body, self.rounded)
+        self.code.emit(fresh_copy(tirx.For(loop.loop_var, loop.min, loop.extent, kind, body)))
+
+    def _varies(self, value: Expr) -> bool:
+        return self.loop is not None and uses(value, self.loop.loop_var)
+
+    def _cell(self, value: Expr) -> Expr:
+        if isinstance(value, tirx.IntImm | tirx.FloatImm):
+            return value
+        if not self._varies(value):
+            return self.code.cell("value", value)[0]
+        if dtype_of(value) == "bool":  # a vector of them has no form in memory
+            return value
+        lanes, lane = (
+            self.code.array("values", self.loop.extent, dtype_of(value)),
+            self.loop.loop_var,
+        )
+        self.in_lanes(tirx.BufferStore(lanes, value, [lane]))
+        return lanes[lane]
+
+    def _branched(self, call: Any) -> Expr:
         condition, *sides = call.args
-        if not is_fixed:  # what its sides read may not be there, so it stays whole
-            lazy.append((tirx.Var("choice", call.ty), call))
-            return lazy[-1][0]
-        result = code.array("choice", 1, dtype_of(call))
-        stores = (lambda x=x: code.store(result, 0, _lowered(code, x, rounded)) for x in sides)
-        code.branch(_lowered(code, condition, rounded), *stores)
+        result = self.code.array("choice", 1, dtype_of(call))
+        stores = (lambda x=x: self.code.store(result, 0, self.lowered(x)) for x in sides)
+        self.code.branch(self.lowered(condition), *stores)
         return result[0]
 
-    return substitute(tvm_ffi.structural_map(root, (tvm.ir.Call, visit), order="pre"), dict(lazy))
+
+def _in_place(root: Any, rounded: Rounded) -> Any:
+    return rewrite_calls(root, FORMULA, lambda x: written_out(x, x.args[1:], lambda y: y, rounded))
+
+
+def _is_polynomial(call: Any) -> bool:
+    return getattr(call.op, "name", "") in _POLYNOMIALS
+
+
+def _needs_cells(root: object) -> bool:
+    return has_formula(root) or _depth(root) > _DEEPEST_IN_PLACE
 
 
 def _depth(root: object) -> int:
-    """How deeply the formulas that repeat their arguments are nested."""
+    """How deeply the functions that repeat their arguments are nested."""
     depths: dict[Expr, int] = {}
-    for call in filter(repeats_arguments, collect(root, tvm.ir.Call)):  # innermost first
-        inner = (depths.get(x, 0) for x in collect(list(call.args), tvm.ir.Call))
-        depths[call] = 1 + max(inner, default=0)
+    for call in collect(root, tvm.ir.Call):  # innermost first
+        if repeats_arguments(call) or _is_polynomial(call):
+            inner = (depths.get(x, 0) for x in collect(list(call.args), tvm.ir.Call))
+            depths[call] = 1 + max(inner, default=0)
     return max(depths.values(), default=0)

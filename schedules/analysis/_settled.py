@@ -7,6 +7,8 @@ position or a loop's length is made from.
 from dataclasses import replace
 from functools import reduce
 
+import tvm
+import tvm_ffi
 from tvm import tirx
 
 from topi.tir import (
@@ -26,6 +28,7 @@ from topi.tir import (
     equal,
     guarded,
     i64,
+    is_call,
     is_constant,
     positions,
     rewrite_calls,
@@ -103,14 +106,19 @@ def _plain(index: Position) -> Position:
 
 def _outermost_only(root: Expr) -> Expr:
     def outermost(call: Call) -> Expr:
+        if not is_call(call, POSITION):
+            return call
         index = Position.of(call)
-        plain, inner = _plain(index), [x.valid() for x in positions(index.raw) if _can_fail(x)]
+        plain, inner = (
+            _plain(index),
+            [_plain(x).valid() for x in positions(index.raw) if _can_fail(x)],
+        )
         if not inner or not _can_fail(index):
             return plain.marker()
         spoilt = tirx.max_value(dtype_of(index.raw))
         return replace(plain, raw=tirx.Select(all_of(inner), plain.raw, spoilt)).marker()
 
-    return rewrite_calls(root, POSITION, outermost)
+    return tvm_ffi.structural_map(root, (tvm.ir.Call, outermost), order="pre")
 
 
 def _with_checked_range(stage: S, axis: Axis) -> S:

@@ -105,9 +105,10 @@ class Expression(spec.Expression):
         words = dict(sorted(words.items(), key=lambda item: not is_tensor(item[1])))
         beside = next(iter(words.values()), None)
         check, empty = holder_of(beside).checks("expression"), partial(_empty, beside)
+        leads = is_tensor if is_tensor(beside) else None  # with any tensor, the result is one
         if not self._targets <= given.keys():
             words |= {f"{k}.count": empty((len(x.offsets) - 1, 0)) for k, x in groups.items()}
-        operands, attributes = self._operands(check, words, empty)
+        operands, attributes = self._operands(check, words, empty, leads)
         if not groups:
             order = [x.partition(".") for x in attributes[1].split()]
             shapes = tuple(k for k, (_, _, suffix) in enumerate(order) if suffix)
@@ -121,7 +122,7 @@ class Expression(spec.Expression):
             ):
                 grouping = {f"{name}.offsets": group.offsets, f"{name}.order": group.order}
                 words |= {word: x for word, x in grouping.items() if x is not None}
-        return self._operands(check, words, empty)
+        return self._operands(check, words, empty, leads)
 
     def _grouping_pays(
         self, program: Listing, words: Mapping[str, Any], name: str, group: Grouped

@@ -63,7 +63,7 @@ def _unpack(bits: Expr, dtype: str) -> Expr:
         return tirx.reinterpret(dtype, bits)
     if is_float(dtype):
         return tirx.reinterpret("float32", bits.astype("int32")).astype(dtype)
-    return bits != 0 if dtype == "bool" else bits.astype(dtype)
+    return tirx.NE(bits, i64(0)) if dtype == "bool" else bits.astype(dtype)
 
 
 def _strided(param: Buffer, strides: Sequence[int | None]) -> Buffer:

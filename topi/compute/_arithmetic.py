@@ -12,7 +12,7 @@ import tvm
 from tvm import tirx
 
 from ..spec import accumulator, is_float, is_integer
-from ..tir import FORMULA, Expr, constant, dtype_of, formula, is_call, unsigned
+from ..tir import FORMULA, Expr, bits_of, constant, dtype_of, formula, is_call
 
 _COMPARE: dict[str, Callable[[Any, Any], Any]] = {
     "less": operator.lt,
@@ -34,14 +34,14 @@ def converted(value: Expr, dtype: str) -> Expr:
     if dtype == "bool" and own != "bool":
         return compare("not_equal", value, constant(0, own))
     if (own, dtype) == ("int64", "uint64"):
-        return unsigned(value)
+        return bits_of(value)
     if (own, dtype) == ("uint64", "int64"):
         return tirx.reinterpret(dtype, value)
     is_narrowed = is_integer(dtype) and own.endswith("int64") and not dtype.endswith("64")
     if is_narrowed:  # TVM's simplifier takes a narrowing cast to keep the value
         bits = tvm.DataType(dtype).bits
         return (
-            (unsigned(value) & tirx.const((1 << bits) - 1, "uint64"))
+            (bits_of(value) & tirx.const((1 << bits) - 1, "uint64"))
             .astype(f"uint{bits}")
             .astype(dtype)
         )
@@ -61,7 +61,7 @@ def compare(function: str, first: Expr, second: Expr) -> Expr:
         return test(first, second)
     when_negative = test(*(constant(not x, "int64") for x in is_signed))
     signed = first if is_signed[0] else second
-    return tirx.Select(signed < 0, when_negative, test(unsigned(first), unsigned(second)))
+    return tirx.Select(signed < 0, when_negative, test(bits_of(first), bits_of(second)))
 
 
 def on_floats(function: str, first: Expr, second: Any = None) -> Expr:

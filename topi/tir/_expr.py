@@ -50,6 +50,12 @@ def unsigned(value: Dim) -> Expr:
     return expr if dtype_of(expr) == "uint64" else tirx.reinterpret("uint64", i64(expr))
 
 
+def bits_of(value: Expr) -> Expr:
+    """As `unsigned`, for what may yet become a constant. TVM takes a 0 there for a null pointer."""
+    is_safe = isinstance(value, tirx.IntImm) or collect(value, tvm.ir.TensorLoad)
+    return unsigned(value if is_safe else tirx.BitwiseOr(value, constant(0, dtype_of(value))))
+
+
 def variable(name: str, dtype: str = "int64") -> Var:
     return tirx.Var(name, dtype)
 

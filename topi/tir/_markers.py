@@ -18,6 +18,7 @@ from ._expr import (
     IF_THEN_ELSE,
     TRUE,
     all_of,
+    bits_of,
     calls,
     collect,
     dtype_of,
@@ -150,7 +151,7 @@ class Position:
         return self.raw + ((self.raw >> 63) & self.length)
 
     def _below_length(self, position: Expr) -> Expr:
-        return unsigned(position) < unsigned(self.length)
+        return bits_of(position) < unsigned(self.length)
 
 
 @dataclass(frozen=True)

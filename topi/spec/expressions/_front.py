@@ -45,11 +45,16 @@ class Expression:
         return *(check.length(f"a length of {name}", x) for x in lengths), 0
 
     def _operands(
-        self, check: Checks, given: Mapping[str, Any], empty: Callable[[Shape], Any]
+        self,
+        check: Checks,
+        given: Mapping[str, Any],
+        empty: Callable[[Shape], Any],
+        leads: Callable[[Any], bool] | None = None,
     ) -> tuple[tuple[Any, ...], tuple[str, str, str]]:
         """Those of the operator, and its attributes. `empty` makes an array with no elements.
 
-        A keyword with a suffix passes through. The result's array comes first, or else any array.
+        A keyword with a suffix passes through. The result's array comes first if it `leads`, or
+        else the first array that is given.
         """
         words = {}
         for name, value in given.items():
@@ -58,7 +63,8 @@ class Expression:
             else:
                 words[name] = value
         ranked = {x for x in words if isinstance(self._first_uses.get(x), Element)}
-        order = sorted(words, key=lambda x: (x != self._result, x not in ranked, "." not in x))
+        first = self._result if leads is None or leads(words.get(self._result)) else None
+        order = sorted(words, key=lambda x: (x != first, x not in ranked, "." not in x))
         program = bind(self.text, " ".join(order), False)
         for name in ranked:
             if isinstance(words[name], Real | None):

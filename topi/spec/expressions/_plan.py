@@ -41,13 +41,13 @@ class Nests(Plan):
 
 @Operator
 def expression(
-    check: Checks, first: Data, others: OperandList, text: str, names: str, mode: str = "raise"
+    check: Checks, first: Data, inputs: OperandList, text: str, names: str, mode: str = "raise"
 ) -> Nests:
     """The loops of `text`. `names` says which of its names each operand is passed for."""
     program, mode = bind(str(text), str(names)), check.mode(mode)
-    if len(program.operands) != len(others) + 1:
-        raise check.error(ValueError, f"{len(others) + 1} operands are passed for {names!r}")
-    operands = dict(zip(program.operands, (first, *others), strict=True))
+    if len(program.operands) != len(inputs) + 1:
+        raise check.error(ValueError, f"{len(inputs) + 1} operands are passed for {names!r}")
+    operands = dict(zip(program.operands, (first, *inputs), strict=True))
     shapes = _shapes(check, program, operands)
     dtypes = tuple(
         (word.partition(".")[0], _dtype(check, word, x))
