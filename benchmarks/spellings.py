@@ -27,10 +27,9 @@ def _kernel(define: Callable[..., te.Tensor], *arrays: np.ndarray) -> Call:
         schedules.apply(te.create_prim_func([*inputs, result]), target), target
     ).jit()["main"]
     out = np.empty([int(n) for n in result.shape], str(result.dtype))
-    tensors = [tvm.runtime.from_dlpack(x) for x in (*arrays, out)]
 
     def call() -> np.ndarray:
-        kernel(*tensors)
+        kernel(*arrays, out)
         return out
 
     return call

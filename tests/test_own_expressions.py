@@ -97,6 +97,15 @@ def test_without_checks_a_branch_still_guards_its_index():
     levels.assert_same(compiled(call, A, i, check_indices=False)(A, i), np.stack([0 * A[0], A[4]]))
 
 
+def test_a_bag_of_static_shape_compiles_under_tvms_own_pipeline():
+    a, i = te.placeholder(A.shape, "float32"), te.placeholder((3, 2), "int64")
+    j, out = te.reduce_axis((0, 2)), np.empty((3, 8), "f")
+    bag = te.compute((3, 8), lambda b, c: te.sum(a[i[b, j], c], j))
+    kernel = tvm.compile(schedules.apply(te.create_prim_func([a, i, bag]), "llvm"), "llvm")
+    kernel(A, np.arange(6).reshape(3, 2), out)
+    levels.assert_same(out, A[0:6:2] + A[1:6:2])
+
+
 def test_position_refuses_a_bad_mode_or_index():
     with pytest.raises(ValueError, match="unknown mode 'rasie'"):
         topi.position(0, 3, "rasie")

@@ -127,6 +127,8 @@ class Totals:
                 keep_rolled(code)
                 code.store(owners, slot, i64(-1))
             divide(partial(self._long_groups, slots, parts, owners))
+            if is_constant(slots, 0):  # TVM's own pipeline would give `parts` a negative length
+                return
             with code.loop("slot", slots) as slot, code.when(owners[slot] >= 0):
                 self._join(code.let("group", owners[slot]), slot, parts)
 
