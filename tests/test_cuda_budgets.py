@@ -35,6 +35,8 @@ def step(table, values, ids, others, adagrad):
     return run_unrecorded(spec.update_rows, operands, (table.shape[1],), table)
 
 
+DOTS = takeput.expression("y[e] += t[i[e], k] * v[e, k] * t[j[e], k]")
+MESSAGES = takeput.expression("y[i[e], k] += t[j[e], k] * v[e, k]")
 # Each is a function of what `draw` gives.
 JOBS = {
     "take": lambda t, v, i, j: takeput.take(t, i, 0),
@@ -46,6 +48,8 @@ JOBS = {
     "messages": lambda t, v, i, j: takeput.gather_reduce(t, j, i, len(t), weights=v[:, 0].clone()),
     "softmax": lambda t, v, i, j: takeput.segment_softmax(v, i, len(t)),
     "dots": lambda t, v, i, j: takeput.gather_dot(t, i, t, j),
+    "looped dots": lambda t, v, i, j: DOTS(t=t, v=v, i=i, j=j),
+    "looped messages": lambda t, v, i, j: MESSAGES(t=t, v=v, i=i, j=j, y=tuple(t.shape)),
     "sgd": lambda *x: step(*x, adagrad=False),
     "adagrad": lambda *x: step(*x, adagrad=True),
 }
@@ -98,7 +102,10 @@ def test_the_sort_is_stable(gpus, rng, count, limit):
 
 
 @pytest.mark.parametrize(
-    "job", jobs("sum", "grouped sum", "max", "integer mean", "messages", "sgd", "adagrad")
+    "job",
+    jobs(
+        "sum", "grouped sum", "max", "integer mean", "messages", "looped messages", "sgd", "adagrad"
+    ),
 )
 def test_a_hub_is_shared_among_threads(gpus, job):
     busiest = max(x.longest_thread for x in launches(job, draw(12_000, 4, hub=True)))
@@ -113,7 +120,9 @@ def test_a_long_total_is_accurate_and_the_same_on_every_run(gpus, rng):
     assert abs(first.item() / values.double().sum().item() - 1) < 1e-6
 
 
-@pytest.mark.parametrize("job", jobs("take", "index_add", "sum", "dots", "sgd", "adagrad"))
+@pytest.mark.parametrize(
+    "job", jobs("take", "index_add", "sum", "dots", "looped dots", "sgd", "adagrad")
+)
 def test_warps_touch_few_sectors(gpus, job):
     busiest = max(launches(job, draw(600, 64), counts_sectors=True), key=lambda x: x.sectors)
     assert busiest.sectors <= 1.25 * busiest.fewest_sectors

@@ -102,6 +102,13 @@ def test_ties_share_the_last_write_wins_and_zeros_multiply(text, to_v, to_y):
     torch.testing.assert_close(found, (torch.tensor(to_v).float(), torch.tensor(to_y).float()))
 
 
+def test_an_array_beside_tensors_is_written_in_place_or_gives_a_tensor():
+    f, y = expression("y[n] += 2 * v[n]"), np.float32([1, 2])
+    assert f(v=torch.ones(2), y=y, out=y) is y
+    assert y.tolist() == [3, 4]
+    assert f(v=torch.ones(2), y=y).equal(torch.tensor([5.0, 6.0]))
+
+
 def test_a_branch_that_is_not_taken_gives_its_gradient_no_nan():
     v = torch.tensor([4.0, -1.0], requires_grad=True)
     expression("y += sqrt(v[n]) if v[n] > 0 else floor(v[n])")(v=v).backward()

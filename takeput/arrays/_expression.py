@@ -87,7 +87,7 @@ class Expression(spec.Expression):
             and not is_traced
             and is_same_view(holder, first, out)
         )
-        operands, attributes = self._call(given, use_groupings=not in_place)
+        operands, attributes = self._call(given, in_place)
         if not in_place or bind(*attributes[:2]).can_update:
             return run(spec.expression, operands, attributes, out)
         if not is_traced:
@@ -97,7 +97,7 @@ class Expression(spec.Expression):
         out[...] = run(spec.expression, (before, *operands[1:]), attributes)
         return out
 
-    def _call(self, given: Mapping[str, Any], use_groupings: bool = True) -> tuple[Any, Any]:
+    def _call(self, given: Mapping[str, Any], in_place: bool = False) -> tuple[Any, Any]:
         """The operands and the attributes. It keeps the form, where classes alone decide that."""
         parts = {k: x._grouped if isinstance(x, Segments) else x for k, x in given.items()}
         groups = {k: x for k, x in parts.items() if isinstance(x, Grouped)}
@@ -105,10 +105,13 @@ class Expression(spec.Expression):
         words = dict(sorted(words.items(), key=lambda item: not is_tensor(item[1])))
         beside = next(iter(words.values()), None)
         check, empty = holder_of(beside).checks("expression"), partial(_empty, beside)
-        leads = is_tensor if is_tensor(beside) else None  # with any tensor, the result is one
+        # With any tensor among the operands, a new result is a tensor.
+        leads = is_tensor if is_tensor(beside) and not in_place else None
         if not self._targets <= given.keys():
             words |= {f"{k}.count": empty((len(x.offsets) - 1, 0)) for k, x in groups.items()}
         operands, attributes = self._operands(check, words, empty, leads)
+        if in_place:  # which only a scatter can write
+            return operands, attributes
         if not groups:
             order = [x.partition(".") for x in attributes[1].split()]
             shapes = tuple(k for k, (_, _, suffix) in enumerate(order) if suffix)
@@ -116,7 +119,7 @@ class Expression(spec.Expression):
             self._forms[(*given, *map(type, given.values()))] = form
             return operands, attributes
         program = bind(*attributes[:2])
-        for name, group in groups.items() if use_groupings else ():
+        for name, group in groups.items():
             if self._grouping_pays(
                 program, dict(zip(program.operands, operands, strict=True)), name, group
             ):

@@ -1,6 +1,7 @@
 """An expression as its users call it, with operands by keyword. Each package has a subclass."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -19,11 +20,24 @@ class Expression:
         if not isinstance(text, str):
             raise check.error(TypeError, f"the text must be a str, not {type(text).__name__}")
         self.text, self.mode = str(text), check.mode(mode)
-        lines = parse(self.text)
-        terms = [x for line in lines for x in walk(*line.terms) if isinstance(x, Name | Element)]
-        self._first_uses = {x.name: x for x in reversed(terms)}
-        self._targets = {line.target.name for line in lines}
-        self._result, self._last = lines[-1].target.name, lines[-1].target
+        parse(self.text)
+
+    @cached_property
+    def _first_uses(self) -> dict[str, Name | Element]:
+        terms = [x for line in parse(self.text) for x in walk(*line.terms)]
+        return {x.name: x for x in reversed(terms) if isinstance(x, Name | Element)}
+
+    @cached_property
+    def _targets(self) -> set[str]:
+        return {line.target.name for line in parse(self.text)}
+
+    @cached_property
+    def _last(self) -> Element:
+        return parse(self.text)[-1].target
+
+    @property
+    def _result(self) -> str:
+        return self._last.name
 
     def __repr__(self) -> str:
         return f"expression({self.text!r}, mode={self.mode!r})"
