@@ -109,6 +109,33 @@ def test_an_array_beside_tensors_is_written_in_place_or_gives_a_tensor():
     assert f(v=torch.ones(2), y=y).equal(torch.tensor([5.0, 6.0]))
 
 
+@pytest.mark.sample
+@pytest.mark.parametrize(
+    ("text", "dtype", "given", "slopes"),
+    [
+        ("m = max(m, x[i] * 0.1)", torch.bfloat16, {}, [0, 0.1]),
+        ("y[i] = 0.1 * abs(x[i]) + 0.01 * max(x[i], 0)", torch.float64, {}, [-0.1, 0.1 + 0.01]),
+        ("y[i] = x[i] * c * c", torch.float64, {"c": 10**10}, [1e20, 1e20]),
+        (
+            "n[a, b] += x[a] * x[b]; z[a, b] = n[a, b]",
+            torch.float32,
+            {"n": torch.ones(2, 2)},
+            [4, 4],
+        ),
+    ],
+)
+def test_a_slope_has_the_type_of_its_operation(text, dtype, given, slopes):
+    x = torch.tensor([-1, 3], dtype=dtype, requires_grad=True)
+    expression(text)(x=x, **given).sum().backward()
+    assert x.grad.equal(torch.tensor(slopes, dtype=dtype))
+
+
+def test_a_number_that_is_a_tensor_gives_a_tensor_on_every_call():
+    f = expression("y[i] = w * i")
+    for _ in range(2):
+        assert f(y=(3,), w=torch.tensor(2.0)).equal(torch.tensor([0.0, 2, 4]))
+
+
 def test_a_branch_that_is_not_taken_gives_its_gradient_no_nan():
     v = torch.tensor([4.0, -1.0], requires_grad=True)
     expression("y += sqrt(v[n]) if v[n] > 0 else floor(v[n])")(v=v).backward()

@@ -49,6 +49,12 @@ def test_segments_stand_for_their_ids_and_spare_the_sort(graph):
 
 
 @pytest.mark.sample
+def test_segments_that_a_line_has_written_lose_their_grouping():
+    f = expression("ids[e] = 0; y[ids[e], k] += x[e, k]")
+    assert f(ids=takeput.Segments([1, 0], 2), x=[[1], [2]], y=(2, 1)).tolist() == [[3], [0]]
+
+
+@pytest.mark.sample
 def test_any_strides_and_byte_order(graph):
     (given, expected), f = graph, expression(SPMM)
     given["x"], given["src"] = np.asfortranarray(given["x"]), given["src"].astype(">i4")
@@ -115,6 +121,14 @@ VALUES = [
     ("y[n] = a[n] + n * n + a[2 * n - 3]", I, np.int64([4, 3, 6])),
     ("y[n] = " + "tanh(" * 12 + "a[n]" + ")" * 12, np.zeros(40, "f"), np.zeros(40, "f")),
     ("y[n] = " + "a[" * 8 + "n" + "]" * 8, np.int64([1, 2, 0]), np.int64([2, 0, 1])),
+    ("t[n] = a[n] if a[n] > 5 else -1; y[n] = t[n] * 0.5", U8, np.float32([100, 50, 127.5])),
+    ("y[n] = max(a[n], -1)", np.uint64([5]), np.uint64([5])),
+    (
+        "y[n] = min(a[n] / 0, 1e39) + (1 / (1 - 1) < 0)",
+        V - 2,
+        np.float32([-np.inf, np.nan, np.inf]),
+    ),
+    ("y[n] = a[n] == 0.1", np.float16([0.1, 0.2]), np.array([True, False])),
     ("y[n] = a[n] * 4 % 7", HUGE, np.int64([0, 0, 0])),
     ("y[n] = a[n] // -1 - abs(a[n])", HUGE, np.int64([-(2**63), 0, -14])),
     ("y[n] = a[n] > -1", np.uint64([2**63, 0]), np.array([True, True])),

@@ -89,6 +89,37 @@ def test_positions_choose_a_mode_nest_and_respect_branches(target):
             run(A, np.int32([2, bad, 1000]), j)
 
 
+def test_a_position_may_be_cast_or_be_of_another_length():
+    def call(_, a, i):
+        def value(n):
+            return a[
+                topi.position(i[n], 100, "skip").astype("int32"), topi.position(i[n], 50, "wrap")
+            ]
+
+        return te.compute((2,), value)
+
+    run = compiled(call, A, np.int32([0, 0]))
+    levels.assert_same(run(A, np.int32([51, 130])), np.float32([A[51, 1], 0]))
+    with pytest.raises(IndexError, match="index 8 is out of range for axis 1"):
+        run(A, np.int32([8, 0]))
+
+
+def test_a_reduction_with_two_results_is_checked_though_it_stays_serial():
+    def call(_, a, i):
+        k = te.reduce_axis((0, 2))
+        both = te.comm_reducer(
+            lambda x, y: (x[0] + y[0], x[1] * y[1]),
+            lambda s, t: (tirx.const(0, s), tirx.const(1, t)),
+        )
+        return te.compute((8,), lambda c: both((a[i[k], c], a[k, c]), k))[0]
+
+    with pytest.warns(schedules.llvm.SerialFallbackWarning):
+        run = compiled(call, A, np.int32([0, 0]), fresh=True)
+    levels.assert_same(run(A, np.int32([1, 2])), A[1] + A[2])
+    with pytest.raises(IndexError, match="index 100 is out of range"):
+        run(A, np.int32([1, 100]))
+
+
 def test_without_checks_a_branch_still_guards_its_index():
     def call(_, a, i):
         return te.compute((2, 8), lambda n, c: tirx.Select(i[n] >= 0, a[i[n], c], 0.0))

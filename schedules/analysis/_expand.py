@@ -98,7 +98,7 @@ class _Cells:
         return self.loop is not None and uses(value, self.loop.loop_var)
 
     def _cell(self, value: Expr) -> Expr:
-        if isinstance(value, tirx.IntImm | tirx.FloatImm):
+        if isinstance(value, tirx.IntImm):
             return value
         if not self._varies(value):
             return self.code.cell("value", value)[0]

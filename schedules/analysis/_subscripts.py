@@ -25,6 +25,7 @@ from topi.tir import (
     dtype_of,
     equal,
     guarded,
+    i64,
     is_call,
     position,
     positions,
@@ -36,14 +37,16 @@ from topi.tir import (
 
 from ._stages import loads
 
+_STATEMENTS = tirx.BufferStore, tirx.Bind  # a reduction with several results has both
+
 
 def with_gathers_marked(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Each subscript that is made from a loaded value becomes a position under `strict`."""
-    blocks = collect(func.body, s_tir.SBlock)
-    foreign = [x for x in blocks if isinstance(x.body, tirx.BufferStore) and _is_foreign(x)]
-    ragged = [x.var for block in foreign for x in block.iter_vars if loads(x.dom)]
-    changed = {block.body: _marked_store(block.body, ragged) for block in foreign}
-    changed = {old: new for old, new in changed.items() if new is not None}
+    blocks = [x for x in collect(func.body, s_tir.SBlock) if _is_foreign(x)]
+    ragged = [x.var for block in blocks for x in block.iter_vars if loads(x.dom)]
+    statements = [x for block in blocks for x in tirx.stmt_list(block.body)]
+    loaded = ragged + [x.var for x in statements if isinstance(x, tirx.Bind)]
+    changed = {x: new for x in statements if (new := _marked_statement(x, loaded)) is not None}
     if not changed and not ragged:
         return func
 
@@ -53,42 +56,59 @@ def with_gathers_marked(func: tirx.PrimFunc) -> tirx.PrimFunc:
         first, extent = _marked(bounds, [])
         return tirx.For(loop.loop_var, first, extent, loop.kind, loop.body, loop.thread_binding)
 
-    body = rewrite(func.body, tirx.BufferStore, lambda store: changed.get(store, store))
+    body = rewrite(func.body, _STATEMENTS, lambda x: changed.get(x, x))
     return func.with_body(rewrite(body, tirx.For, marked_loop) if ragged else body)
 
 
 def _is_foreign(block: s_tir.SBlock) -> bool:
-    """Our own definitions have made their checks."""
+    """Whether it is one element of a `te.compute`. Our own definitions have made their checks."""
+    if not all(isinstance(x, _STATEMENTS) for x in tirx.stmt_list(block.body)):
+        return False
     parts = [block.body, *(x.dom for x in block.iter_vars)]
     return not calls(parts, REQUIRE) and all(x.operator == USERS_POSITION for x in positions(parts))
 
 
-def _marked_store(store: tirx.BufferStore, ragged: list[Var]) -> Stmt | None:
-    target, value = _marked([store.buffer[tuple(store.indices)], store.value], ragged)
-    if not positions([target, value]):
+def _marked_statement(node: Any, loaded: list[Var]) -> Stmt | None:
+    is_store = isinstance(node, tirx.BufferStore)
+    value, *target = _marked(
+        [node.value, *([node.buffer[tuple(node.indices)]] if is_store else [])], loaded
+    )
+    if not positions([value, *target]):
         return None
-    return tirx.BufferStore(store.buffer, _with_conditions(value), target.indices)
+    value = _with_conditions(value)
+    return (
+        tirx.BufferStore(node.buffer, value, target[0].indices)
+        if is_store
+        else tirx.Bind(node.var, value)
+    )
 
 
-def _marked(roots: list[Any], ragged: Sequence[Var]) -> Any:
-    """`ragged` are the variables of the loops whose bounds are loaded."""
+def _marked(roots: list[Any], loaded: Sequence[Var]) -> Any:
+    """`loaded` are the variables that hold loaded values, or run between them."""
 
     def subscript(load: Load, axis: int) -> Expr:
-        index, length = load.indices[axis], load.source.ty.shape[axis]
-        is_data = bool(loads(index)) or any(uses(index, var) for var in ragged)
-        if not is_data or is_call(index.value if isinstance(index, tirx.Cast) else index, POSITION):
+        index, length = load.indices[axis], i64(load.source.ty.shape[axis])
+        if (own := _position_in(index)) is not None and equal(Position.of(own).length, length):
+            return index
+        if not (loads(index) or positions(index) or any(uses(index, var) for var in loaded)):
             return index
         name = load.source.name.encode("ascii", "backslashreplace").decode().replace("%", "%%")
         return position(index, length, "strict", USERS_POSITION, f"axis {axis} of {name}")
 
     def marked(load: Load) -> Expr:
         found = load.source[tuple(subscript(load, k) for k in range(len(load.indices)))]
-        kept = (x >= 0 for x in found.indices if is_call(x, POSITION) and Position.of(x).drops)
-        return (
-            guarded(all_of(kept), found, constant(0, dtype_of(load))) if positions(found) else load
-        )
+        own = (x for x in map(_position_in, load.indices) if x is not None)
+        kept = all_of(x >= 0 for x in own if Position.of(x).drops)
+        return guarded(kept, found, constant(0, dtype_of(load))) if positions(found) else load
 
     return rewrite(roots, tvm.ir.TensorLoad, marked)
+
+
+def _position_in(index: Expr) -> Call | None:
+    """The marker that a subscript is, in whatever type."""
+    while isinstance(index, tirx.Cast) and dtype_of(index) in ("int32", "int64"):
+        index = index.value
+    return index if is_call(index, POSITION) else None
 
 
 def _with_conditions(value: Expr) -> Expr:

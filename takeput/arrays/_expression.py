@@ -26,6 +26,7 @@ class _Form(NamedTuple):
     shapes: tuple[int, ...]  # the places of the targets that are passed as shapes
     attributes: tuple[str, str, str]
     check: Checks
+    beside: str  # a tensor's name, if there is any
 
 
 class Expression(spec.Expression):
@@ -51,7 +52,7 @@ class Expression(spec.Expression):
         operands = [given[name] for name in form.names]
         for k in form.shapes:
             shape = self._empty_shape(form.check, form.names[k], operands[k])
-            operands[k] = _empty(operands[0], shape)
+            operands[k] = _empty(given[form.beside], shape)
         return run(spec.expression, tuple(operands), form.attributes)
 
     def explain(self, /, **given: Any) -> str:
@@ -106,7 +107,7 @@ class Expression(spec.Expression):
         beside = next(iter(words.values()), None)
         check, empty = holder_of(beside).checks("expression"), partial(_empty, beside)
         # With any tensor among the operands, a new result is a tensor.
-        leads = is_tensor if is_tensor(beside) and not in_place else None
+        leads = (lambda _: True) if in_place else is_tensor
         if not self._targets <= given.keys():
             words |= {f"{k}.count": empty((len(x.offsets) - 1, 0)) for k, x in groups.items()}
         operands, attributes = self._operands(check, words, empty, leads)
@@ -115,7 +116,7 @@ class Expression(spec.Expression):
         if not groups:
             order = [x.partition(".") for x in attributes[1].split()]
             shapes = tuple(k for k, (_, _, suffix) in enumerate(order) if suffix)
-            form = _Form(tuple(x[0] for x in order), shapes, attributes, check)
+            form = _Form(tuple(x[0] for x in order), shapes, attributes, check, next(iter(words)))
             self._forms[(*given, *map(type, given.values()))] = form
             return operands, attributes
         program = bind(*attributes[:2])

@@ -8,11 +8,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import tirx
 
 from ..spec import accumulator, is_float, is_integer
-from ..tir import FORMULA, Expr, bits_of, constant, dtype_of, formula, is_call
+from ..tir import FORMULA, Expr, bits_of, collect, constant, dtype_of, formula, is_call
 
 _COMPARE: dict[str, Callable[[Any, Any], Any]] = {
     "less": operator.lt,
@@ -33,6 +34,11 @@ def converted(value: Expr, dtype: str) -> Expr:
     own = dtype_of(value)
     if dtype == "bool" and own != "bool":
         return compare("not_equal", value, constant(0, own))
+    if isinstance(value, tirx.FloatImm) and dtype in ("float16", "float32"):
+        with np.errstate(over="ignore"):  # TVM refuses a literal that would become infinite
+            return constant(np.dtype(dtype).type(value.value), dtype)
+    if dtype == "bfloat16" != own:  # TVM drops a cast to it that another cast follows
+        return formula("bfloat16", converted(value, "float32")).astype(dtype)
     if (own, dtype) == ("int64", "uint64"):
         return bits_of(value)
     if (own, dtype) == ("uint64", "int64"):
@@ -68,6 +74,8 @@ def on_floats(function: str, first: Expr, second: Any = None) -> Expr:
     dtype = dtype_of(first)
     one = constant(1, dtype)
     match function:
+        case "divide" if not collect(second, tvm.ir.Call) and not _is_nonzero(second):
+            return formula(function, first, second)  # TVM refuses to fold a division by 0
         case "add" | "subtract" | "divide":
             return {"add": tirx.Add, "subtract": tirx.Sub, "divide": tirx.Div}[function](
                 first, second
@@ -108,6 +116,10 @@ def on_integers(function: str, first: Expr, second: Any = None) -> Expr:
     if plain and dtype_of(first) == "int64" and _bits(plain(first, second)) < 63:
         return plain(first, second)
     return formula(function, first, second)
+
+
+def _is_nonzero(value: Expr) -> bool:
+    return isinstance(value, tirx.FloatImm) and bool(value.value)
 
 
 def is_positive(value: Expr) -> bool:

@@ -20,6 +20,7 @@ from ..tir import (
     identity,
     with_choices_hidden,
 )
+from ._arithmetic import converted
 from ._reader import Reader, defines
 from ._scatter import UpdateLoop, scattered
 from ._segments import SegmentGroups
@@ -92,7 +93,7 @@ class _Builder:
         if before is None or line.combiner == "update":
             return guarded(turn.is_taken(), turn.value(dtype), old)
         wide = accumulator(dtype)
-        new = combine(line.combiner, old.astype(wide), turn.value(wide)).astype(dtype)
+        new = converted(combine(line.combiner, old.astype(wide), turn.value(wide)), dtype)
         return guarded(turn.is_taken(), new, old)
 
     def _finisher(
@@ -100,9 +101,11 @@ class _Builder:
     ) -> Callable[[Coords], Expr]:
         dtype = self._plan.types.dtypes[line.target.name]
         if before is None:
-            return lambda at: total(at).astype(dtype)
+            return lambda at: converted(total(at), dtype)
         wide = accumulator(dtype)
-        return lambda at: combine(line.combiner, before(*at).astype(wide), total(at)).astype(dtype)
+        return lambda at: converted(
+            combine(line.combiner, before(*at).astype(wide), total(at)), dtype
+        )
 
     def _term(self, turn: Turn, dtype: str) -> Expr:
         taken = guarded(self._reader.holds, turn.is_taken(), FALSE)
@@ -176,6 +179,8 @@ class _Builder:
             return None
         own = [*subscripts[:axis], *ids.subscripts, *subscripts[axis + 1 :]]
         if f"{ids.name}.offsets" not in operands or sorted(map(str, own)) != sorted(line.loops):
+            return None
+        if turn.arrays[ids.name] is not operands[ids.name].value:  # an earlier line has written it
             return None
         grouping = Grouping(operands.get(f"{ids.name}.order"), operands[f"{ids.name}.offsets"])
         groups = SegmentGroups(self._reader, grouping, operands[ids.name], axis)

@@ -91,9 +91,7 @@ class Turn:
         if isinstance(term, Element):
             return converted(self.known[term] if term in self.known else self._element(term), held)
         value = self._applied(term)
-        is_rounded = (
-            is_integer(own.dtype) and term.function not in _CHOICES
-        ) or term.function in FLOAT_TYPES
+        is_rounded = is_integer(own.dtype) or term.function in FLOAT_TYPES
         return converted(converted(value, own.dtype) if is_rounded else value, held)
 
     def _number(self, term: Name, dtype: str) -> Expr:
@@ -185,18 +183,24 @@ class Turn:
             return self._exists(arguments[0])
         if function == "not":
             return tirx.Not(self._truth(arguments[0]))
-        held = held_as(self.plan.types.signature(term, self.in_subscript)[0].dtype)
+        held = held_as(common := self.plan.types.signature(term, self.in_subscript)[0].dtype)
         if function in (*_CHOICES, "where"):
             return self._chosen(term, held)
         values = list(map(self._value, arguments))
+        # A negative number is below every uint64.
+        is_mixed = held == "uint64" and "int64" in map(dtype_of, values)
         if function in COMPARISONS:
+            if is_float(common):  # a number is first rounded to the array's type
+                values = [
+                    converted(x, common) if self.plan.types.of(y).is_weak else x
+                    for x, y in zip(values, arguments, strict=True)
+                ]
             return compare(
-                function,
-                *(
-                    x if held == "uint64" and dtype_of(x) == "int64" else converted(x, held)
-                    for x in values
-                ),
+                function, *(values if is_mixed else [converted(x, held) for x in values])
             )
+        if is_mixed and function in ("min", "max"):
+            is_first = compare("less" if function == "min" else "greater", *values)
+            return tirx.Select(is_first, *(converted(x, held) for x in values))
         values = [converted(x, held) for x in values]
         if function in ("number", *FLOAT_TYPES) or (function == "int" and not is_float(held)):
             return values[0]

@@ -94,7 +94,7 @@ def expanded(call: Call) -> Expr:
     bound = []
 
     def let(value: Expr) -> Expr:
-        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or has_emulated_type(value):
+        if isinstance(value, tirx.Var | tirx.IntImm) or has_emulated_type(value):
             return value
         bound.append((variable("argument", dtype_of(value)), value))
         return bound[-1][0]
@@ -154,6 +154,13 @@ def _to_integer(let: Let, value: Expr) -> Expr:
     return tirx.Select(tirx.abs(value) < top, i64(value), beyond)
 
 
+def _as_bfloat16(let: Let, value: Expr) -> Expr:
+    """A float32, rounded to the nearest even bfloat16."""
+    bits = let(i64(tirx.reinterpret("uint32", value)))
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & i64(0xFFFF0000)
+    return tirx.Select(is_nan(value), value, tirx.reinterpret("float32", rounded.astype("uint32")))
+
+
 def _subtract(let: Let, first: Expr, second: Expr) -> Expr:
     return tirx.bitwise_not(wrapping(tirx.Add, tirx.bitwise_not(first), second))
 
@@ -204,4 +211,6 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "remainder": lambda *arguments: _divided(*arguments)[1],
     "abs": lambda let, x: tirx.Select(x < 0, _subtract(let, i64(0), x), x),
     "int": _to_integer,
+    "divide": lambda _, *pair: tirx.Div(*pair),
+    "bfloat16": _as_bfloat16,
 }

@@ -63,12 +63,12 @@ class Expression:
         check: Checks,
         given: Mapping[str, Any],
         empty: Callable[[Shape], Any],
-        leads: Callable[[Any], bool] | None = None,
+        leads: Callable[[Any], bool] = lambda operand: True,
     ) -> tuple[tuple[Any, ...], tuple[str, str, str]]:
         """Those of the operator, and its attributes. `empty` makes an array with no elements.
 
-        A keyword with a suffix passes through. The result's array comes first if it `leads`, or
-        else the first array that is given.
+        A keyword with a suffix passes through. Among the operands that `leads` accepts, the
+        result's array comes first, or else any array.
         """
         words = {}
         for name, value in given.items():
@@ -77,8 +77,10 @@ class Expression:
             else:
                 words[name] = value
         ranked = {x for x in words if isinstance(self._first_uses.get(x), Element)}
-        first = self._result if leads is None or leads(words.get(self._result)) else None
-        order = sorted(words, key=lambda x: (x != first, x not in ranked, "." not in x))
+        order = sorted(
+            words,
+            key=lambda x: (not leads(words[x]), x != self._result, x not in ranked, "." not in x),
+        )
         program = bind(self.text, " ".join(order), False)
         for name in ranked:
             if isinstance(words[name], Real | None):

@@ -87,6 +87,7 @@ class Linearised:
         self.mode, self.types = mode, Types(types.dtypes)
         self.definitions: dict[str, Definition] = {}
         self.edges: list[Edge] = []
+        self._indices: list[str] = []  # of the loops that copy an array
         self.ranks = {x.name: len(x.subscripts) for x in program.elements}
         terms = (x for line in program.lines for x in walk(*line.terms))
         self._used = {getattr(x, "name", "") for x in terms}
@@ -193,8 +194,8 @@ class Linearised:
         return name
 
     def _grid(self, shape: tuple[AxisOf, ...]) -> dict[str, AxisOf]:
-        names = (x for x in (f"n{k}" for k in count()) if x not in self._used)
-        return dict(zip(names, shape, strict=False))
+        self._indices += [self.fresh("n") for _ in shape[len(self._indices) :]]
+        return dict(zip(self._indices, shape, strict=False))
 
     def _edges(self, line: Line, weight: Term, condition: Term) -> Iterator[Edge]:
         factors: dict[tuple[Element | Name, Term], Term] = {}
@@ -231,6 +232,9 @@ class Linearised:
             values: dict[Term, Term] = dict(zip(map(Name, "ab"), converted, strict=False))
             for argument, rule in zip(term.arguments, RULES[term.function], strict=True):
                 slope = _filled(parse_term(rule), values)
+                # Among themselves, numbers and integers would multiply in other types.
+                if slope not in (ONE, Number(-1)) and self.types.of(slope) != (dtype, False):
+                    slope = apply(accumulator(dtype), slope)
                 yield from self._partials(argument, path, _times(factor, slope))
 
     def _as(self, term: Term, dtype: str, exactly: bool = False) -> Term:
