@@ -64,6 +64,13 @@ def test_any_strides_and_byte_order(graph):
     assert_same(out, expected)
 
 
+def test_a_gather_follows_fortran_order():
+    f, a = expression("y[n, k] = a[i[n], k]"), np.arange(12.0).reshape(3, 4)
+    for order in "FCF":
+        assert_same(found := f(i=I, a=np.array(a, order=order)), a[I])
+        assert found.flags.f_contiguous == (order == "F")
+
+
 def test_a_write_in_place_may_be_any_line():
     y = V.copy()
     assert expression("out[n] += 2 * v[n]")(out=y, v=V) is y

@@ -10,7 +10,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
-from topi.spec import NUMBER_TYPES, Call, Read, Role, Tensor, Write, warn_unchecked
+from topi.spec import NUMBER_TYPES, Call, Nests, Read, Role, Tensor, Write, warn_unchecked
 
 from .. import runtime
 from ..runtime import Kernel, Key, Layout, Scalar, ffi, gpu, short_path
@@ -154,10 +154,21 @@ class Launch:
         A tensor's result is always contiguous, as PyTorch's tracers have been told.
         """
         plan = self.call.plan
-        if self.holder is not NUMPY or self.out is not None or not isinstance(plan, Read | Write):
+        if self.holder is not NUMPY or self.out is not None:
             return False
-        arrays = [x for x in self.operands if self._is_array(x) and x.ndim > 1]
-        if not 1 < self.data.ndim == len(plan.results[0].shape):
+        if isinstance(plan, Nests) and plan.program.lines[-1].is_pointwise:
+            given = [
+                x.value
+                for name, x in plan.operands.items()
+                if isinstance(x, Tensor) and "." not in name
+            ]
+            ranks = [x.ndim for x in given]
+        elif isinstance(plan, Read | Write):
+            given, ranks = self.operands, [self.data.ndim]
+        else:
+            return False
+        arrays = [x for x in given if self._is_array(x) and x.ndim > 1]
+        if (rank := len(plan.results[0].shape)) < 2 or rank not in ranks:
             return False
         return all(
             not self.holder.is_contiguous(x) and x.size and self._offsets(x)[1] == x.itemsize
