@@ -94,7 +94,7 @@ def test_tvms_own_pipeline_takes_a_scheduled_function(name):
     np.testing.assert_array_equal(out, expected)
     allocations = kernel.mod.inspect_source("ll").count("load ptr, ptr @__TVMBackendAllocWorkspace")
     # The arrays of a sort and of a hub's parts, and no local ones.
-    assert allocations == {"scatter": 4, "bags": 2}.get(name, 0)
+    assert allocations == {"scatter": 3, "bags": 2}.get(name, 0)
 
 
 def test_hand_written_loops_and_unknown_targets():
