@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 # One thread would hide races, even on a machine that has only one core.
 os.environ.setdefault("TVM_NUM_THREADS", str(max(2, len(os.sched_getaffinity(0)))))
@@ -40,3 +41,17 @@ def gpus(monkeypatch):
 def backend(request, monkeypatch):
     backends.use(request.param, monkeypatch)
     return request.param
+
+
+@pytest.hookimpl(tryfirst=True)  # ahead of the choice by marker
+def pytest_collection_modifyitems(items):
+    """`make test` runs a third of a `thinned` test's cases. The marker says where the rest go."""
+    turns = Counter()
+    for item in items:
+        thinned = item.get_closest_marker("thinned")
+        if thinned and not any(map(item.get_closest_marker, ("sample", "sweep"))):
+            turns[item.function] += 1
+            turn = turns[item.function] - 1
+            # The shift keeps a parameter that has three values from meeting only one of them.
+            if place := (turn + turn // 9) % 3:
+                item.add_marker(thinned.args[-1 if place == 2 else 0])

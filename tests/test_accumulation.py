@@ -117,6 +117,7 @@ def reduced(a, index, source, reduction, include_self, wide):
     return totals // counts if totals.dtype.kind in "iu" else totals / counts
 
 
+@pytest.mark.thinned("sample")
 @SOME_BACKENDS
 @pytest.mark.parametrize("rank", [1, 2])
 @pytest.mark.parametrize(
@@ -144,6 +145,7 @@ def test_thousands_of_duplicates(backend, rng, rank, dtype, reduction, include_s
         assert_same(takeput.index_reduce(a, 0, *arguments[1:], out=a), expected)
 
 
+@pytest.mark.thinned("sample")
 @SOME_BACKENDS
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_strided_destinations_with_axes_on_both_sides(backend, rng, axis):

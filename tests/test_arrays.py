@@ -72,6 +72,7 @@ OPERATORS = {
 }
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("name", OPERATORS)
 def test_any_layout_gives_the_same_answer(name, rng):
     operands = (
@@ -138,6 +139,7 @@ def test_tables_are_read_where_they_lie(tmp_path):
     assert_same(takeput.take(r(6).reshape(2, 3).T, [1, -2]), A([3, 2]))
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(
     "dtype",
     [

@@ -11,6 +11,7 @@ A = np.array
 TABLE = np.arange(8, dtype=np.float32).reshape(4, 2) - 5
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("target", ["plain", "llvm", "cuda-scrambled"])
 @pytest.mark.parametrize(
     ("reduce", "last"), [("sum", [-4, -2]), ("mean", [-2, -1]), ("max", [1, 2])]
@@ -30,6 +31,7 @@ def test_offsets_in_a_graph(target, reduce, last):
         run(TABLE, A([1, 0, 4]), arrays[2])
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(
     ("mode", "expected"), [("clip", [-4, -2]), ("wrap", [-2, 0]), ("fill", [1, 2])]
 )

@@ -151,6 +151,7 @@ def test_version_help_and_demo(capsys):
     assert "equal to NumPy's result" in capsys.readouterr().out
 
 
+@pytest.mark.sample
 def test_the_benchmark_runs():
     peers = ["NumPy", "PyTorch", "ONNX Runtime", "stock TVM"]
     options = "--only", "R3", "R10", "W4", "--scale", "0.01", "--rounds", "1", "--peers", *peers

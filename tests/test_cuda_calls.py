@@ -69,6 +69,7 @@ def test_a_checked_call_waits_once(gpus, call, mode):
         assert torch.equal(operands[0].cpu(), before)
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(("call", "mode"), cases(["skip"], ["clip", "wrap", "fill"]))
 def test_the_other_modes_can_be_captured(gpus, call, mode):
     operands, later = on_gpu(A, IDS, V, OFFSETS), torch.tensor([-1, 2, 9, 2, 0])

@@ -76,6 +76,7 @@ def derivatives(function, given, rng):
     return found
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("seed", seeds(1, 2, 100))
 @pytest.mark.parametrize("kernels", ["llvm", "cuda-scrambled"])
 def test_derivatives(seed, kernels, rng, monkeypatch):

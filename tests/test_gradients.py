@@ -90,6 +90,7 @@ def differentiated(call, arrays, weights):
     return relax.transform.Gradient("main")(graph(loss, arrays))
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("case", CASES)
 def test_in_a_graph(case, rng):
     call, shapes = CASES[case]
@@ -106,6 +107,7 @@ def test_in_a_graph(case, rng):
                 array[where] -= 1e-6
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("case", [*CASES, "mask"])
 def test_autograd(case, rng):
     call, shapes = CASES.get(case, (lambda o, a: o.index(a, S[:, MASK]), [(2, 3)]))

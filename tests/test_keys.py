@@ -92,6 +92,7 @@ def test_random_keys_on_arrays(case, accumulate, dropped, as_tensor):
     )
 
 
+@pytest.mark.sample
 @settings(max_examples=50)
 @given(
     keyed(),
@@ -204,6 +205,7 @@ def test_a_basic_key_is_a_view_or_affine():
     ) == [["elementwise"]]
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize(
     "key",
     [

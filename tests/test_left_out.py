@@ -92,6 +92,7 @@ def derivatives(call, operands, filler):
     return [*found, tangent, gradients([tangent], operands + steps)]
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(
     "case", [pytest.param(x, marks=() if x in QUICK else pytest.mark.sample) for x in CASES]
 )

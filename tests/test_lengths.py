@@ -13,6 +13,7 @@ DTYPES = pytest.mark.parametrize("dtype", ["u1", "f4", "i8"])
 same = np.testing.assert_array_equal
 
 
+@pytest.mark.thinned("sample")
 @DTYPES
 def test_every_row_width(backend, dtype, rng):
     for width in [*range(1, 140), 255, 256, 257, 5000]:
@@ -27,6 +28,7 @@ def test_every_row_width(backend, dtype, rng):
         same(takeput.embedding_bag(a, index.reshape(2, 20)), a[index].reshape(2, 20, -1).sum(1))
 
 
+@pytest.mark.thinned("sample", "sweep")
 @DTYPES
 @pytest.mark.parametrize("index_type", ["i2", "i8"])
 def test_one_odd_index_anywhere_among_many(backend, dtype, index_type, rng):
@@ -61,6 +63,7 @@ def test_an_index_whose_low_half_is_in_range(backend, odd):
         takeput.take(a, index)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i4", bfloat16, bool])
 @pytest.mark.parametrize(("reduction", "combine"), [("max", np.maximum), ("add", np.add)])
 def test_duplicates_within_a_block_see_each_other(backend, reduction, combine, dtype, rng):

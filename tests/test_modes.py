@@ -46,6 +46,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(
     "backend", ["llvm-large", pytest.param("cuda-scrambled", marks=sample)], indirect=True
 )

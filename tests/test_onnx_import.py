@@ -56,6 +56,7 @@ def reference(model, **inputs):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)[0]
 
 
+@pytest.mark.sample
 def test_unique_rows_of_any_width(rng):
     x = np.tile(rng.integers(0, 3, 101), (40, 1))
     x[np.arange(40), rng.choice([0, 50, 99, 100], 40)] = rng.integers(0, 3, 40)

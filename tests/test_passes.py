@@ -132,6 +132,7 @@ def test_the_passes_run_in_a_pipeline_of_tvms():
         run(np.ones((2, 2)), A([2]))
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("target", ["llvm", "cuda-forward"])
 def test_sorts_are_stable_and_put_nan_last(target, rng):
     def body(builder, x):

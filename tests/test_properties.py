@@ -31,6 +31,7 @@ def both_ways(write, a, expected):
         np.testing.assert_array_equal(target, before)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize("mode", MODES[:4])  # test_modes.py has the others
 @pytest.mark.parametrize(
     ("rank", "axis", "index_rank"), [(2, None, 1), (2, 0, 2), (2, -1, 1), (3, 1, 0)]
@@ -47,6 +48,7 @@ def test_take(backend, rng, mode, rank, axis, index_rank):
         )
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(
     ("dtype", "index_type"), [("int8", "int16"), ("float16", "uint64"), ("float64", "int32")]
 )
@@ -61,6 +63,7 @@ def test_take_agrees_with_numpy_in_other_types(backend, rng, dtype, index_type):
             )
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_take_along_axis_and_gather_elements(backend, rng, axis):
     for _ in range(TRIALS):
@@ -79,6 +82,7 @@ def test_take_along_axis_and_gather_elements(backend, rng, axis):
         np.testing.assert_array_equal(takeput.gather_elements(a, indices, axis), expected)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize(("batch_dims", "depth"), [(0, 1), (0, 3), (1, 1), (1, 2), (0, 0)])
 def test_gather_nd(backend, rng, batch_dims, depth):
     for _ in range(TRIALS):
@@ -94,6 +98,7 @@ def test_gather_nd(backend, rng, batch_dims, depth):
         assert_same_outcome(lambda: takeput.gather_nd(a, points, batch_dims), expected)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize("mode", MODES[:4])
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_put(backend, rng, mode, accumulate):
@@ -115,6 +120,7 @@ def test_put(backend, rng, mode, accumulate):
         )
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize(
     ("name", "mode", "axis", "dtype"),
     [
@@ -169,6 +175,7 @@ def test_index_family(backend, rng, name, mode, axis, dtype):
         both_ways(write, a, expected)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 def test_scatters(backend, rng, reduction):
     turn = REDUCTIONS.index(reduction)
@@ -199,6 +206,7 @@ def test_scatters(backend, rng, reduction):
         )
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("backend", ["llvm", "llvm-large", "cuda-forward"], indirect=True)
 def test_sums_round_as_numpy_and_torch_do(backend, rng):
     for _ in range(10):
@@ -216,6 +224,7 @@ def test_sums_round_as_numpy_and_torch_do(backend, rng):
             torch.testing.assert_close(takeput.index_reduce(*tensors, reduce, False), theirs)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize(
     ("reduce", "weighted"), [("sum", False), ("sum", True), ("mean", False), ("max", False)]
 )

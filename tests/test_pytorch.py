@@ -94,6 +94,7 @@ class Module(torch.nn.Module):
         return self.function(*operands)
 
 
+@pytest.mark.thinned("sample")
 @every_case
 def test_first_and_second_derivatives(case):
     function, tensors = prepared(case)
@@ -104,6 +105,7 @@ def test_first_and_second_derivatives(case):
     assert gradgradcheck(function, tensors, check_fwd_over_rev=True, **batched)
 
 
+@pytest.mark.thinned("sample")
 @every_case
 def test_opcheck(case):
     function, tensors = prepared(case)
@@ -149,6 +151,7 @@ def test_compiled_whole_with_dynamic_shapes(case):
     assert_close(*(torch.autograd.grad(x.sin().sum(), tensors) for x in results))
 
 
+@pytest.mark.thinned("sample")
 @every_case
 def test_exported(case):
     function, tensors = prepared(case, torch.float32)
@@ -208,6 +211,7 @@ BATCHED = {
 }
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("name", BATCHED)
 def test_vmap_over_any_operands(name):
     torch.manual_seed(0)
@@ -344,6 +348,7 @@ def test_autocast_promotes():
         takeput.index_add(half, 0, ids, full)
 
 
+@pytest.mark.sample
 def test_the_first_call_may_be_a_compiled_one():
     script = """
 import numpy as np, torch, takeput
@@ -469,6 +474,7 @@ def test_pytorchs_private_names_are_used_in_one_module():
     assert found == ["takeput/pytorch/private.py", "relay_ops/frontend/_torch/_private.py"]
 
 
+@pytest.mark.sample
 def test_a_force_field_trains_as_in_pytorch():
     losses, difference = force_field.train()
     assert difference < 1e-9

@@ -188,6 +188,7 @@ def test_embedding_tables_resume_training(name):
     )
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("stage", ["graph", "legalised"])
 def test_a_module_of_format_1(stage):
     module = tvm.ir.load_json(unpacked(f"module-format-1-{stage}.json").decode())

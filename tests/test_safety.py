@@ -5,7 +5,9 @@ import pytest
 from .support.processes import python
 
 
-@pytest.mark.parametrize("backend", ["llvm-large", "cuda-scrambled"])
+@pytest.mark.parametrize(
+    "backend", ["llvm-large", pytest.param("cuda-scrambled", marks=pytest.mark.sample)]
+)
 def test_no_index_reaches_outside_its_buffers(backend):
     result = python("-m", "tests.support.guarded", backend, TVM_NUM_THREADS="2")
     assert result.returncode == 0, result.stderr

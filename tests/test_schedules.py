@@ -31,6 +31,7 @@ def assembly_for(name, cpu):
     return tirx.build(module, target, PIPELINE).inspect_source("asm")
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize(
     ("cpu", "vector", "prefetch"),

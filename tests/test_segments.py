@@ -175,6 +175,7 @@ def test_the_first_winner(on, rng, name, axis, dtype, grouped):
         assert_same(found, np.moveaxis(expected, 0, axis))
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(
     ("on", "rank", "dtype"),

@@ -58,6 +58,7 @@ def test_bags_over_more_indices_than_a_kernel_can_count():
         bags(2**59)
 
 
+@pytest.mark.sample
 def test_scratch_in_a_users_own_function():
     values, ids = te.placeholder((3, 4), "float32"), te.placeholder((3,), "int64")
     count = te.var("count", "int64")

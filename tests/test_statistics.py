@@ -51,6 +51,7 @@ def options_for(reduce):
     return {"ddof": 1} if reduce == "std" else {}
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize(
     ("on", "reduce", "rank", "axis", "dtype", "mode"),
@@ -163,6 +164,7 @@ def each_reduction(quick, others):
     return [*quick, *(pytest.param(x, marks=sweep) for x in others if x not in quick)]
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("grouped", [False, pytest.param(True, marks=sweep)])
 @pytest.mark.parametrize(
     "reduce", each_reduction(["std", "nanmax"], [*STATISTICS[1:], "mean", "max", "prod"])

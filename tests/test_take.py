@@ -56,6 +56,7 @@ def verify_take(src_shape, indices, axis=None, mode="clip", targets=("llvm",)):
             assert_same(result, expected)
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("shape", "indices", "axes", "modes"),
@@ -76,6 +77,7 @@ def test_verify_take(shape, indices, axes, modes, target):
             verify_take(shape, indices, axis, mode, [target])
 
 
+@pytest.mark.thinned("sample", "sweep")
 @pytest.mark.parametrize("target", ["plain", "llvm", "cuda-scrambled"])
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize(

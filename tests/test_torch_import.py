@@ -98,6 +98,7 @@ def exported(function):
     return torch.export.export(Call(function), inputs(6, 9), dynamic_shapes=(dynamic,) * 3)
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_pytorch_at_other_lengths(family):
     model = takeput.compile(exported(FAMILIES[family]))
@@ -111,6 +112,7 @@ def test_indices_are_checked():
         takeput.compile(exported(lambda x, i, v: x.index_add(0, i, v)))(x, i + 6, v)
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize(("example", "sizes"), [(graphsage, (500, 4000)), (dlrm, (300, 50))])
 def test_example_models(example, sizes):
     compiled, reference, arrays = example.prepare(*sizes)

@@ -160,6 +160,7 @@ def test_out_with_a_grouping_checks_the_sources_themselves(rng):
     np.testing.assert_array_equal(out, takeput.gather_reduce(table, sources, segments))
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("dtype", ["float64", "float32", "int32", "uint8"])
 @pytest.mark.parametrize("reduce", ["min", "max"])
 def test_a_group_of_identities_is_not_empty(reduce, dtype, rng):

@@ -102,6 +102,7 @@ CASES = {
 }
 
 
+@pytest.mark.thinned("sample")
 @EVERYWHERE
 @pytest.mark.parametrize("case", CASES)
 def test_cases(case, level, target, symbolic):
@@ -152,6 +153,7 @@ def test_rows_replaced_in_bulk(skip, rng):
     assert_same(takeput.index_copy(a, 0, index, source, "fill", out=a), expected)
 
 
+@pytest.mark.thinned("sample")
 @pytest.mark.parametrize("mode", ["raise", "fill"])
 @pytest.mark.parametrize("view", [np.s_[:, :40], np.s_[::-1, :40], np.s_[:, ::2]])
 @pytest.mark.parametrize("order", [np.asarray, np.sort, lambda x: np.sort(x) // 30_000])

@@ -1,6 +1,8 @@
 """CPU rules for reductions: of groups of rows, and along the rows of a model."""
 
-from topi.tir import dtype_of, is_constant, positions, substitute
+import tvm
+
+from topi.tir import collect, dtype_of, is_constant, positions, substitute
 
 from ..analysis import Fold, Reduce, Step, bind_positions, every, offset_of
 from ._lanes import add_along, wide_type
@@ -10,9 +12,16 @@ from ._threads import Share, share_out
 from ._totals import Totals
 from ._work import reduction_work
 
+# The loop of `_totals` repeats its indices a hundred times. With those of a bilinear sample, which
+# are longer than this, it would compile for half a minute.
+_MOST_INDEX_NODES = 300
+
 
 def reduce_groups(context: Context, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Reduce):
+        return None
+    raws = [index.raw for index in positions(stage.value)]
+    if len(collect(raws, tvm.ir.Expr)) > _MOST_INDEX_NODES:
         return None
     if not (totals := Totals.of(context, Fold.of(stage))):
         return None
