@@ -76,6 +76,11 @@ def on_floats(function: str, first: Expr, second: Any = None) -> Expr:
     match function:
         case "divide" if not collect(second, tvm.ir.Call) and not _is_nonzero(second):
             return formula(function, first, second)  # TVM refuses to fold a division by 0
+        case "divide" if _is_zero(first):
+            return formula(function, first, second)  # TVM takes `0 / a` for 0
+        case "subtract" if not _is_zero(first):
+            # TVM cancels `(a + b) - b`, and with it rounding, a NaN and the checks of `b`.
+            return tirx.Add(first, on_floats("negative", second))
         case "add" | "subtract" | "divide":
             return {"add": tirx.Add, "subtract": tirx.Sub, "divide": tirx.Div}[function](
                 first, second
@@ -116,6 +121,10 @@ def on_integers(function: str, first: Expr, second: Any = None) -> Expr:
     if plain and dtype_of(first) == "int64" and _bits(plain(first, second)) < 63:
         return plain(first, second)
     return formula(function, first, second)
+
+
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, tirx.FloatImm) and not value.value
 
 
 def _is_nonzero(value: Expr) -> bool:
