@@ -4,6 +4,7 @@ It holds our packages, TVM's runtime, the kernels that the checks use, and the C
 """
 
 import argparse
+import gzip
 import shutil
 from collections.abc import Iterable
 from itertools import product
@@ -76,7 +77,7 @@ def export(
         tvm_ffi.remove_global_func(_SEES_CUDA_SOURCE)
     if not tvm.cuda().exist:  # so the libraries hold CUDA C
         for source in sources:
-            cubin_path(folder, source).write_bytes(compile_cuda(source, target))
+            cubin_path(folder, source).write_bytes(gzip.compress(compile_cuda(source, target)))
 
 
 def _answers(x: SimpleNamespace) -> dict[str, torch.Tensor]:
@@ -94,7 +95,7 @@ def _copy_packages(folder: Path, is_gpu: bool) -> None:
     libraries = ["runtime", "runtime_extra", *["runtime_cuda"] * is_gpu]
     files = {
         "tvm": [*(f"lib/libtvm_{name}.so" for name in libraries), "_version.py"],
-        "tvm_ffi": ["lib/libtvm_ffi.so"],
+        "tvm_ffi": ["lib/libtvm_ffi.so", "_version.py"],
     }
     for name in ("benchmarks", "kernels", "tvm/lib", "tvm_ffi/lib"):
         (folder / name).mkdir(parents=True)

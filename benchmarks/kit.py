@@ -1,6 +1,7 @@
 """The kernels in a kit's folder, and the launch shapes that they come in."""
 
 import ctypes
+import gzip
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -38,7 +39,7 @@ class KitKernels(runtime.Kernels):
 
 
 def cubin_path(folder: Path, source: str) -> Path:
-    return folder / "kernels" / f"{_digest(source)}.cubin"
+    return folder / "kernels" / f"{_digest(source)}.cubin.gz"
 
 
 def serve_cubins(folder: Path) -> None:
@@ -47,7 +48,7 @@ def serve_cubins(folder: Path) -> None:
     def compiled(context: int, arguments: int, count: int, result: int) -> int:
         string = ctypes.c_void_p.from_address(arguments + 8).value or 0
         source = ctypes.c_char_p.from_address(string + 24).value or b""
-        cubin = cubin_path(folder, source.decode()).read_bytes()
+        cubin = gzip.decompress(cubin_path(folder, source.decode()).read_bytes())
         span = (ctypes.c_char_p * 2)(cubin, len(cubin))
         return int(ffi.core.TVMFFIBytesFromByteArray(span, ctypes.c_void_p(result)))
 

@@ -1,5 +1,6 @@
 """What NVIDIA's compilers make of the CUDA schedules. Other tests run them on the stand-in GPU."""
 
+import gzip
 import os
 import re
 import shutil
@@ -223,9 +224,9 @@ def test_the_kit_builds_for_a_gpu_and_is_small(tmp_path):
     result = python("-m", "benchmarks.export", tmp_path / "kit")
     assert result.returncode == 0, result.stderr
     files = [x for x in (tmp_path / "kit").rglob("*") if x.is_file()]
-    cubins, libraries = (list((tmp_path / "kit/kernels").glob(x)) for x in ("*.cubin", "*.so"))
+    cubins, libraries = (list((tmp_path / "kit/kernels").glob(x)) for x in ("*.cubin.gz", "*.so"))
     assert len(cubins) > len(libraries) / 2 > 10
-    assert all(x.read_bytes().startswith(b"\x7fELF") for x in cubins)
+    assert all(gzip.decompress(x.read_bytes()).startswith(b"\x7fELF") for x in cubins)
     assert sum(x.stat().st_size for x in files) < 60e6
 
 
