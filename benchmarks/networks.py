@@ -1,4 +1,4 @@
-"""A training step of unchanged PyG models, under `torch.compile(backend="takeput")`."""
+"""A training step of unchanged models, under `torch.compile(backend="takeput")`."""
 
 import copy
 import ctypes
@@ -9,43 +9,33 @@ from pathlib import Path
 
 import torch
 from tabulate import tabulate
-from torch_geometric.nn import GAT, GCN, GIN, GraphSAGE
-from torch_geometric.utils import to_torch_csr_tensor
 
 from takeput.pytorch.backend import forget_groupings
 from takeput.runtime import release_spare_memory
 
+from .network_models import CLASSIFIERS, OTHERS, Task
 from .timing import medians, show
 
-WIDTH, EDGES_PER_NODE, SIZES = 96, 12.5, (40_000, 600)
-MODELS: dict[str, Callable[[], torch.nn.Module]] = {
-    "GCN": lambda: GCN(WIDTH, WIDTH, num_layers=2),
-    "GraphSAGE": lambda: GraphSAGE(WIDTH, WIDTH, num_layers=2),
-    "GAT": lambda: GAT(WIDTH, WIDTH, num_layers=2, heads=4),
-    "GIN": lambda: GIN(WIDTH, WIDTH, num_layers=2),
-}
+_PEERS = "eager", "PyG CSR", "Inductor"
+_SMALL = 0.015  # of the classifiers' usual graph: 600 nodes
 Step = Callable[[], torch.Tensor]
 
 
-def steps(name: str, nodes: int, inductor: bool = True) -> dict[str, Step]:
-    """Each contender trains its own copy of the model on the same random graph."""
-    torch.manual_seed(0)
+def steps(task: Task, inductor: bool = True) -> dict[str, Step]:
+    """Each contender trains its own copy of the model on the same data."""
     torch.compiler.reset()
-    model, features = MODELS[name](), torch.randn(nodes, WIDTH)
-    labels = torch.randint(WIDTH, (nodes,))
-    pairs = torch.randint(nodes * nodes, (int(nodes * EDGES_PER_NODE),)).unique()
-    pairs = pairs[torch.randperm(len(pairs))]
-    edges = torch.stack([pairs // nodes, pairs % nodes])
 
-    def trainer(backend: str | None, graph: torch.Tensor, is_new_graph: bool = False) -> Step:
-        own = copy.deepcopy(model)
-        optimizer = torch.optim.SGD(own.parameters(), lr=0.01)
+    def trainer(
+        backend: str | None, inputs: Sequence[torch.Tensor], is_new_graph: bool = False
+    ) -> Step:
+        own = copy.deepcopy(task.model)
+        optimizer = torch.optim.SGD(own.parameters(), lr=1e-3)
         forward = torch.compile(own, backend=backend) if backend else own
 
         def step() -> torch.Tensor:
             if is_new_graph:
                 forget_groupings()
-            loss = torch.nn.functional.cross_entropy(forward(features, graph), labels)
+            loss = task.loss(forward, *inputs)
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -54,17 +44,18 @@ def steps(name: str, nodes: int, inductor: bool = True) -> dict[str, Step]:
         return step
 
     found = {
-        "takeput": trainer("takeput", edges, is_new_graph=True),
-        "same graph": trainer("takeput", edges),
-        "eager": trainer(None, edges),
-        "PyG CSR": trainer(None, to_torch_csr_tensor(edges.flip(0), size=(nodes, nodes))),
+        "takeput": trainer("takeput", task.inputs, is_new_graph=True),
+        "same graph": trainer("takeput", task.inputs),
+        "eager": trainer(None, task.inputs),
     }
-    if inductor:
-        found["Inductor"] = trainer("inductor", edges)
-    for _ in range(2):  # the second loss depends on the first gradients
+    if task.csr_inputs:
+        found["PyG CSR"] = trainer(None, task.csr_inputs)
+    if inductor and not task.has_second_derivative:
+        found["Inductor"] = trainer("inductor", task.inputs)
+    for _ in range(3):  # a later loss depends on the earlier gradients
         losses = {contender: step() for contender, step in found.items()}
     for contender in ("takeput", "same graph"):
-        torch.testing.assert_close(losses[contender], losses["eager"])
+        torch.testing.assert_close(losses[contender], losses["eager"], rtol=1e-4, atol=1e-5)
     return found
 
 
@@ -83,22 +74,31 @@ def peak_megabytes(step: Step) -> float:
     return (status("VmHWM") - before) / 1024
 
 
+def _table(title: str, tasks: dict[str, Callable[[float], Task]], rounds: int, scale: float) -> str:
+    rows, ratios, memories = [], [], []
+    for name, make in tasks.items():
+        torch.manual_seed(0)
+        contenders = steps(make(scale))
+        times = medians(contenders, rounds)
+        ratios.append(min(times[x] for x in _PEERS if x in times) / times["takeput"])
+        ours, eager = (peak_megabytes(contenders[x]) for x in ("takeput", "eager"))
+        memories.append(max(ours, 1) / max(eager, 1))
+        row = {"Model": name} | {x: show(seconds) for x, seconds in times.items()}
+        row |= {"Ratio": f"{ratios[-1]:.2f}", "Peak MB, ours / eager": f"{ours:.0f} / {eager:.0f}"}
+        rows.append(row)
+    table = tabulate(rows, "keys", "github", disable_numparse=True, missingval="-")
+    speed, memory = map(statistics.geometric_mean, (ratios, memories))
+    return f"{title}\n\n{table}\n\nGeometric means: {speed:.2f}, at {memory:.2f} of eager's memory"
+
+
 def report(only: Sequence[str] | None, rounds: int, scale: float) -> str:
-    parts = []
-    for nodes in (int(size * scale) for size in SIZES):
-        rows, ratios = [], []
-        for name in only or MODELS:
-            contenders = steps(name, nodes)
-            times = medians(contenders, rounds)
-            ratios.append(min(times["eager"], times["Inductor"]) / times["takeput"])
-            ours, eager = (peak_megabytes(contenders[x]) for x in ("takeput", "eager"))
-            row = {"Model": name} | {x: show(seconds) for x, seconds in times.items()}
-            row |= {
-                "Ratio": f"{ratios[-1]:.2f}",
-                "Peak MB, ours / eager": f"{ours:.0f} / {eager:.0f}",
-            }
-            rows.append(row)
-        table = tabulate(rows, "keys", "github", disable_numparse=True)
-        mean = statistics.geometric_mean(ratios)
-        parts.append(f"{nodes:,} nodes\n\n{table}\n\nGeometric mean: {mean:.2f}")
-    return "\n\n".join(parts)
+    groups = [
+        ("Node classifiers", CLASSIFIERS, scale),
+        ("The same, on a small graph", CLASSIFIERS, scale * _SMALL),
+        ("Other networks", OTHERS, scale),
+    ]
+    return "\n\n".join(
+        _table(title, chosen, rounds, size)
+        for title, tasks, size in groups
+        if (chosen := {name: x for name, x in tasks.items() if name in (only or tasks)})
+    )

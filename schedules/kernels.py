@@ -7,6 +7,7 @@ from ._apply import schedule_module
 from ._pipeline import PIPELINE
 from ._toolchain import compile_cuda, compiling_for
 from .analysis import (
+    IN_ORDER,
     REQUIRES,
     RULES,
     Options,
@@ -19,10 +20,10 @@ from .analysis import (
     with_params,
 )
 from .cuda.deferred import DEFERS_CHECKS, NOTE_WORDS, begin_checks, finish_checks, read_integers
-from .llvm.rows import row_kernel
 
 __all__ = [
     "DEFERS_CHECKS",
+    "IN_ORDER",
     "NOTE_WORDS",
     "PIPELINE",
     "REQUIRES",
@@ -38,7 +39,6 @@ __all__ = [
     "in_place",
     "read_integers",
     "redeclare",
-    "row_kernel",
     "schedule_module",
     "with_locals_on_stack",
     "with_params",

@@ -33,7 +33,7 @@ def graph(nodes=30, edges=200, width=20, dtype=torch.float32):
 def test_a_hand_written_sum_keeps_no_row_for_an_edge():
     ours, inputs = compiled(neighbour_sum), graph()
     programs = assert_matches_eager(neighbour_sum, ours, *inputs)
-    assert programs[0].is_grouped and len(programs) == 2
+    assert programs[0].grouping and len(programs) == 2
     for program in programs:
         assert all(x.place != "row" or program.terms[x.term].size == 1 for x in program.outputs)
     assert (200, 20) in saved_shapes(neighbour_sum, *inputs)

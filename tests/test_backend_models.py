@@ -52,7 +52,7 @@ def test_pyg_layers(name):
     layer, inputs = make(), layer_inputs(features)
     ours = compiled(layer)
     programs = assert_matches_eager(layer, ours, *inputs)
-    assert any(program.is_grouped for program in programs)
+    assert any(program.grouping for program in programs)
     if fuses_all:
         on_edges = [x for x in saved_shapes(ours, *inputs) if x and x[0] >= EDGES - 20]
         assert all(x[1:].numel() < WIDTH for x in on_edges)
@@ -98,7 +98,7 @@ class Experts(nn.Module):
 def test_a_mixture_of_experts():
     torch.manual_seed(0)
     model, x = Experts(), torch.randn(50, WIDTH, requires_grad=True)
-    assert any(program.is_grouped for program in assert_matches_eager(model, compiled(model), x))
+    assert any(program.grouping for program in assert_matches_eager(model, compiled(model), x))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def total(x, edges):
 inputs = torch.randn(5000, 32), torch.randint(5000, (2, 90_000))
 ours, expected = torch.compile(total, backend="takeput"), total(*inputs).numpy()
 assert (ours(*inputs).numpy() == expected).all()
-assert sys.modules["takeput.runtime"].kernels.loaded_fused
+assert sys.modules["takeput.runtime"].kernels.loaded
 print([x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")])
 if not os.fork():
     torch.set_num_threads(1)  # as a DataLoader does, or PyTorch itself would hang

@@ -8,8 +8,9 @@ from ._folds import Fold
 from ._host import address, copy_element, element_at, host_helpers, with_locals_on_stack
 from ._params import in_place, redeclare, with_element_alignment, with_params
 from ._parse import UnknownFormError
+from ._passes import Pass, cuts, is_cut
 from ._positions import all_inside, bind_positions, replace_positions, resolve_position, unchecked
-from ._program import REQUIRES, RULES, Options, Program, Step, prepare, scatter_rows
+from ._program import IN_ORDER, REQUIRES, RULES, Options, Program, Step, prepare, scatter_rows
 from ._stages import (
     Accumulate,
     Axes,
@@ -29,11 +30,13 @@ from ._stages import (
     loads,
     size,
     split_rows,
+    start_of_ragged,
     values_at,
 )
 from ._subscripts import with_gathers_marked
 
 __all__ = [
+    "IN_ORDER",
     "REQUIRES",
     "RULES",
     "Accumulate",
@@ -46,6 +49,7 @@ __all__ = [
     "Map",
     "Memory",
     "Options",
+    "Pass",
     "Program",
     "Reduce",
     "RowStep",
@@ -63,10 +67,12 @@ __all__ = [
     "comparable",
     "copy_element",
     "count",
+    "cuts",
     "element_at",
     "every",
     "host_helpers",
     "in_place",
+    "is_cut",
     "item_bytes",
     "loads",
     "offset_of",
@@ -78,6 +84,7 @@ __all__ = [
     "scatter_rows",
     "size",
     "split_rows",
+    "start_of_ragged",
     "stride",
     "total_bytes",
     "unchecked",

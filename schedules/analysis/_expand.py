@@ -21,6 +21,7 @@ from topi.tir import (
     collect,
     dtype_of,
     fresh_copy,
+    has_emulated_type,
     has_formula,
     is_call,
     repeats_arguments,
@@ -32,7 +33,8 @@ from topi.tir import (
 
 _DEEPEST_IN_PLACE = 2  # of the formulas in a vector's branch, where there can be no cells
 _STATEMENTS = tirx.BufferStore, tirx.Bind, tirx.Evaluate, tirx.IfThenElse, tirx.For
-_POLYNOMIALS = "tirx.exp", "tirx.tanh", "tirx.erf"  # on a CPU, these repeat their argument too
+# On a CPU, these repeat their argument too.
+_POLYNOMIALS = [f"tirx.{x}" for x in ("exp", "tanh", "erf", "log", "log1p", "sin", "cos")]
 Rounded = Callable[[Expr], Expr]
 
 
@@ -75,10 +77,13 @@ class _Cells:
                 return written_out(
                     call, list(map(self.lowered, call.args[1:])), self._cell, self.rounded
                 )
-            if _is_polynomial(call) and _depth(list(call.args)):
-                return tirx.call_intrin(
-                    dtype_of(call), call.op.name, self._cell(self.lowered(call.args[0]))
-                )
+            if _is_polynomial(call):
+                argument = self.lowered(call.args[0])
+                is_deep = _depth(list(call.args)) or _is_emulated(call)
+                argument = self._cell(argument) if is_deep else argument
+                value = tirx.call_intrin(dtype_of(call), call.op.name, argument)
+                # TVM cannot vectorise a product in which a polynomial is the same in all lanes.
+                return value if self.loop is None or self._varies(value) else self._cell(value)
             if not is_call(call, IF_THEN_ELSE) or not _needs_cells(list(call.args[1:])):
                 return call
             if not self._varies(call):
@@ -128,7 +133,13 @@ def _is_polynomial(call: Any) -> bool:
 
 
 def _needs_cells(root: object) -> bool:
-    return has_formula(root) or _depth(root) > _DEEPEST_IN_PLACE
+    is_emulated = any(map(_is_emulated, collect(root, tvm.ir.Call)))
+    return is_emulated or has_formula(root) or _depth(root) > _DEEPEST_IN_PLACE
+
+
+def _is_emulated(call: Any) -> bool:
+    """Whether a polynomial could not bind its argument, and so would be left to the C library."""
+    return _is_polynomial(call) and dtype_of(call) == "float32" and has_emulated_type(call)
 
 
 def _depth(root: object) -> int:

@@ -36,10 +36,13 @@ from ._stages import DIVISIONS, Axes, loads, truncating
 class Memory:
     """A flat alias for each buffer of a function."""
 
-    def __init__(self, params: Sequence[Buffer], scratch: Sequence[Buffer]) -> None:
+    def __init__(
+        self, params: Sequence[Buffer], scratch: Sequence[Buffer], shrunk: Sequence[Buffer] = ()
+    ) -> None:
+        """`shrunk` is the scratch of which a pass keeps one row, and which needs no memory."""
         self._params = [param for param in params if tirx.is_buffer_var(param)]
         self._scalars = {param for param in params if not tirx.is_buffer_var(param)}
-        self._scratch = list(scratch)
+        self._scratch = [x for x in scratch if not uses(list(shrunk), x)]
         self._flat = {buffer: _flat_alias(buffer) for buffer in (*self._params, *scratch)}
         self._lengths = distinct(x for buffer in self._flat for x in buffer.ty.shape)
         self._original = {flat: buffer for buffer, flat in self._flat.items()}

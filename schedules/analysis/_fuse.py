@@ -28,6 +28,7 @@ from ._stages import Group, Loops, Map, Reduce, Stage, Store, loads
 SameLength = Callable[[Expr, Expr], bool]
 # Of one inlined expression. In a chain of steps that each read their input twice, they double.
 _MOST_COPIES = 24
+_COSTLY = "exp", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "pow"
 
 
 def fuse(stages: list[Stage], scratch: list[Buffer], same: SameLength) -> list[Stage]:
@@ -82,6 +83,7 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
         # The reader must meet every index, to check it, and indices must not depend on others.
         return bool(reads) and all(
             _covers(stage, load, same)
+            and (not _is_costly(producer.value) or _reads_once(stage, load))
             and not isinstance(stage, Loops)
             and not _reads_in([x.raw for x in positions(stage.parts())], load)
             for stage, load in reads
@@ -95,6 +97,12 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
         _covers(stage, load, same) and (not expensive or _reads_once(stage, load))
         for stage, load in reads
     )
+
+
+def _is_costly(root: object) -> bool:
+    """Whether it calls `exp` or the like."""
+    names = (getattr(call.op, "name", "") for call in collect(root, tvm.ir.Call))
+    return any(name.removeprefix("tirx.") in _COSTLY for name in names)
 
 
 def _copies_by_rule(stage: Stage) -> int:

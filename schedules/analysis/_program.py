@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tvm import tirx
 
@@ -40,14 +40,18 @@ from ._host import host_helpers, with_locals_on_stack
 from ._merge import merge_axes
 from ._order import in_memory_order
 from ._parse import UnknownFormError, parse
-from ._settled import settle
+from ._passes import Shared, share_passes
+from ._settled import made_first, settle
 from ._sizes import size_checks
-from ._stages import Axes, Loops, Map, Scatter, Stage, loads, split_rows
+from ._stages import Axes, Loops, Map, S, Scatter, Stage, loads, split_rows
 
 T = TypeVar("T")
 RULES = "takeput.rules"  # the attribute in which a scheduled function names the rules it got
 # An attribute with requirements on lengths, which a function checks even if no stage holds them.
 REQUIRES = "takeput.requires"
+# An attribute with triples of parameters' places: `ids[order[r]]` is `copy[r]`, or with -1 for the
+# copy, the group of the rank `r`.
+IN_ORDER = "takeput.in_order"
 
 
 @dataclass(frozen=True)
@@ -105,7 +109,7 @@ class Program:
         return self.func.with_body(body).with_attrs(attrs)
 
 
-def prepare(func: tirx.PrimFunc, options: Options) -> Program:
+def prepare(func: tirx.PrimFunc, options: Options, shares_passes: bool = False) -> Program:
     """Raises UnknownFormError for a function that is not made of stages."""
     func = func.with_body(with_choices_shown(func.body))
     if not options.check_indices:
@@ -126,32 +130,68 @@ def prepare(func: tirx.PrimFunc, options: Options) -> Program:
     stages = fuse([stage for stage in stages if not _copies_itself(stage)], scratch, same)
     written = [buffer for stage in stages for buffer in stage.written()]
     scratch = [x for x in scratch if any(map(x.same_as, written))]
-    memory = Memory(func.params, scratch)
+    grouped = list(share_passes(stages, scratch, same) if shares_passes else stages)
+    places = func.attrs.get(IN_ORDER, ())
+    for shared in (x for x in grouped if isinstance(x, Shared)):
+        shared.copies = [[None if k < 0 else func.params[int(k)] for k in x] for x in places]
+    shrunk = [buffer for x in grouped if isinstance(x, Shared) for buffer in x.shrunk]
+    memory = Memory(func.params, scratch, shrunk)
     shape_checks = [Check.of(x, ()) for x in requirements] + size_checks(stages, scratch)
     return Program(
-        func.without_attr(REQUIRES), memory, shape_checks, list(_steps(stages, memory, same))
+        func.without_attr(REQUIRES).without_attr(IN_ORDER),
+        memory,
+        shape_checks,
+        list(_steps(grouped, memory, same)),
     )
 
 
-def _steps(stages: list[Stage], memory: Memory, same: SameLength) -> Iterator[Step]:
+def _steps(stages: Iterable[Stage | Shared], memory: Memory, same: SameLength) -> Iterator[Step]:
     made: list[Check] = []
     for stage in stages:
-        _refuse_unknown_uses(stage)
-        stage, settled = settle(stage)
-        stage = merge_axes(stage, same)
-        stage = in_memory_order(stage, _private_axes(stage) if isinstance(stage, Scatter) else ())
-        flat = stage.map(memory.flatten)
-        checks = requirement_checks(flat)
-        if checks:
-            flat = flat.map(without_requirements)
-        earlier = [x.map(lambda part: without_requirements(memory.flatten(part))) for x in settled]
-        # What the ranges are made from comes before them, and what they lead to after.
-        fixed = [x for x in earlier if not loads([axis.extent for axis in x.axes])]
-        checks = fixed + checks + [x for x in earlier if x not in fixed] + position_checks(flat)
-        checks = [x for k, x in enumerate(checks) if not any(map(x.is_same, made + checks[:k]))]
-        made += checks if is_constant(stage.only_if, 1) else []
-        step = Step(flat, checks)
-        yield _with_rows(step, stage, memory) if isinstance(stage, Scatter) else step
+        if isinstance(stage, Shared):
+            step = _pass_step(stage, memory, same)
+        else:
+            step = _step(stage, memory, same)
+        found = step.checks
+        checks = [x for k, x in enumerate(found) if not any(map(x.is_same, made + found[:k]))]
+        made += checks if is_constant(step.stage.only_if, 1) else []
+        yield replace(step, checks=checks)
+
+
+def _step(stage: Stage, memory: Memory, same: SameLength) -> Step:
+    stage, settled = _settled(stage)
+    stage = merge_axes(stage, same)
+    stage = in_memory_order(stage, _private_axes(stage) if isinstance(stage, Scatter) else ())
+    step = _flat_step(stage, settled, memory)
+    return _with_rows(step, stage, memory) if isinstance(stage, Scatter) else step
+
+
+def _pass_step(shared: Shared, memory: Memory, same: SameLength) -> Step:
+    def lowered(part: Any) -> Any:
+        if isinstance(part, Stage):
+            return merge_axes(settle(part)[0], same).map(memory.flatten)
+        return memory.flatten(part)
+
+    pairs = map(_settled, shared.stages)
+    checks = [made_first(x) for pair in pairs for x in _flat_step(*pair, memory).checks]
+    return Step(shared.finished(lowered), checks)
+
+
+def _settled(stage: S) -> tuple[S, list[Check]]:
+    _refuse_unknown_uses(stage)
+    return settle(stage)
+
+
+def _flat_step(stage: Stage, settled: list[Check], memory: Memory) -> Step:
+    flat = stage.map(memory.flatten)
+    checks = requirement_checks(flat)
+    if checks:
+        flat = flat.map(without_requirements)
+    earlier = [x.map(lambda part: without_requirements(memory.flatten(part))) for x in settled]
+    # What the ranges are made from comes before them, and what they lead to after.
+    fixed = [x for x in earlier if not loads([axis.extent for axis in x.axes])]
+    later = [x for x in earlier if x not in fixed]
+    return Step(flat, fixed + checks + later + position_checks(flat))
 
 
 def _with_rows(step: Step, stage: Scatter, memory: Memory) -> Step:

@@ -61,7 +61,7 @@ def settle(stage: S) -> tuple[S, list[Check]]:
     for index in inner:
         if check := position_check(stage, _plain(index)):
             is_first = any(equal(index.marker(), x) for x in unnoticed)
-            checks.append(_made_first(check) if is_first else check)
+            checks.append(made_first(check) if is_first else check)
     stage = change_axes(
         stage, lambda axes: tuple(replace(x, extent=without_checks(x.extent)) for x in axes)
     )
@@ -81,7 +81,7 @@ def _without_finer_conditions(stage: S) -> tuple[S, list[Check]]:
         if not is_finer(index := Position.of(call)):
             return call
         if check := position_check(stage, _plain(index)):
-            checks.append(_made_first(check))
+            checks.append(made_first(check))
         return replace(index, when=FALSE).marker()
 
     if not any(map(is_finer, positions(stage.parts()))):
@@ -89,7 +89,7 @@ def _without_finer_conditions(stage: S) -> tuple[S, list[Check]]:
     return stage.map(lambda part: rewrite_calls(part, POSITION, harmless)), checks
 
 
-def _made_first(check: Check) -> Check:
+def made_first(check: Check) -> Check:
     return (
         replace(check, make_first=TRUE, can_fail_midway=False) if check.can_fail_midway else check
     )

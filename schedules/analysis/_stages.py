@@ -10,6 +10,7 @@ from tvm import tirx
 
 from topi.spec import is_float
 from topi.tir import (
+    IF_THEN_ELSE,
     POSITION,
     TRUE,
     Accumulation,
@@ -23,7 +24,9 @@ from topi.tir import (
     adagrad_rate,
     collect,
     dtype_of,
+    equal,
     i64,
+    is_call,
     product,
     rewrite,
     rewrite_calls,
@@ -271,3 +274,12 @@ def split_rows(axes: Axes, choosers: Sequence[Expr]) -> tuple[Axes, Axes]:
     """The axes up to the last one that `choosers` use, and the rest, which run along a row."""
     cut = max((k + 1 for k, axis in enumerate(axes) if uses(choosers, axis.var)), default=0)
     return axes[:cut], axes[cut:]
+
+
+def start_of_ragged(stage: Reduce) -> Expr | None:
+    """The rank of a group's first member, if each group of the first axis ends at the next's."""
+    extent, group = stage.over[0].extent, stage.axes[0].var
+    if len(stage.over) != 1 or not isinstance(extent, tirx.Sub) or not loads(extent.b):
+        return None
+    end = extent.a.args[1] if is_call(extent.a, IF_THEN_ELSE) else extent.a  # but for the last
+    return extent.b if equal(end, substitute(extent.b, {group: group + 1})) else None

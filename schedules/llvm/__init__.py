@@ -39,7 +39,9 @@ def schedule_function(
 ) -> tirx.PrimFunc:
     func = with_gathers_marked(with_element_alignment(func))
     try:
-        return write_function(prepare(func, options), Machine.of(target), options)
+        return write_function(
+            prepare(func, options, shares_passes=True), Machine.of(target), options
+        )
     except UnknownFormError as reason:
         message = f"{name} runs on one thread, as no rule knows its loops: {reason}"
         warnings.warn(message, SerialFallbackWarning, stacklevel=2)

@@ -1,19 +1,12 @@
 """A float32 `exp` made of vector arithmetic. LLVM would call the C library for each lane."""
 
-from collections.abc import Callable
 from math import factorial, log
 
 from tvm import tirx
 
-from topi.tir import (
-    Call,
-    Expr,
-    constant,
-    dtype_of,
-    has_emulated_type,
-    rewrite_calls,
-    variable,
-)
+from topi.tir import Call, Expr, dtype_of, has_emulated_type, rewrite_calls
+
+from ._polynomials import Bindings, as_float, polynomial
 
 _LIMITS = -104.0, 89.0  # beyond these, the result is 0 or infinite
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
@@ -33,30 +26,16 @@ def _exp(call: Call) -> Expr:
     if has_emulated_type(call) or not floats.startswith("float32"):  # a vector of them will do
         return call
     integers, lanes = floats.replace("float", "int"), int(floats.partition("x")[2] or 1)
-    bound: list[Callable[[Expr], Expr]] = []
-
-    def let(name: str, value: Expr) -> Expr:
-        var = variable(name, dtype_of(value))
-        bound.append(lambda body: tirx.Let(var, value, body))
-        return var
-
-    x, (low, high) = let("x", call.args[0]), map(_float, _LIMITS)
+    let = Bindings()
+    x, (low, high) = let("x", call.args[0]), map(as_float, _LIMITS)
     low, high = (tirx.Broadcast(limit, lanes) if lanes > 1 else limit for limit in (low, high))
     x = let("clamped", tirx.Select(x < low, low, tirx.Select(x > high, high, x)))  # keeps a NaN
-    rounded = tirx.reinterpret(integers, x * _float(1 / log(2)) + _float(_ROUNDER))
+    rounded = tirx.reinterpret(integers, x * as_float(1 / log(2)) + as_float(_ROUNDER))
     n = let("n", (rounded & 0x7FFFFFFF) - _ROUNDER_BITS)
     whole = let("whole", n.astype(floats))
-    rest = let("rest", x - whole * _float(_LOG_2_HIGH) - whole * _float(log(2) - _LOG_2_HIGH))
-    result = _float(1 / factorial(_DEGREE))
-    for power in reversed(range(_DEGREE)):
-        result = result * rest + _float(1 / factorial(power))
+    rest = let("rest", x - whole * as_float(_LOG_2_HIGH) - whole * as_float(log(2) - _LOG_2_HIGH))
+    result = polynomial([1 / factorial(power) for power in range(_DEGREE + 1)], rest)
     # In two steps, as neither a subnormal result nor the largest has a float32 for `2**n`.
     for exponent in (n >> 1, n - (n >> 1)):
         result = result * tirx.reinterpret(floats, ((exponent + _BIAS) & 0xFF) << _MANTISSA_BITS)
-    for bind in reversed(bound):
-        result = bind(result)
-    return result
-
-
-def _float(number: float) -> Expr:
-    return constant(number, "float32")
+    return let.around(result)

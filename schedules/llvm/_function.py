@@ -21,8 +21,10 @@ from ..analysis import Check, Options, Program, Step, Store, count, report, with
 from . import _errors, _private, _rules
 from ._exp import with_vector_exp
 from ._intrinsics import unfused, with_prefetches_for
+from ._logarithm import with_vector_logarithms
 from ._machine import Context, Machine
 from ._saturating import with_vector_erf_and_tanh
+from ._sine import with_vector_sines
 from ._updates import Updates
 
 
@@ -42,7 +44,9 @@ def write_function(program: Program, machine: Machine, options: Options) -> tirx
         if steps[len(free) :]:
             rules += _run_keeping_output(context, failed, steps[len(free) :])
     func = with_prefetches_for(machine, program.finish(code, rules, unfused))
-    return with_vector_exp(with_vector_erf_and_tanh(func))
+    return with_vector_exp(
+        with_vector_erf_and_tanh(with_vector_sines(with_vector_logarithms(func)))
+    )
 
 
 def _writes_params(program: Program, step: Step) -> bool:

@@ -9,11 +9,9 @@ import tvm
 from tvm import tirx
 
 from topi.tir import (
-    IF_THEN_ELSE,
     Expr,
     equal,
     i64,
-    is_call,
     is_constant,
     rewrite,
     substitute,
@@ -21,7 +19,7 @@ from topi.tir import (
     uses,
 )
 
-from ..analysis import Axes, Fold, Reduce, Values, loads, size, values_at
+from ..analysis import Axes, Fold, Values, loads, size, values_at
 from ._intrinsics import shift_down
 from ._machine import Context
 from ._threads import SHARES
@@ -135,12 +133,3 @@ class Groups:
 
     def _cost_at(self, share: Expr) -> Expr:
         return self.context.code.once("cost", shift_down(self.cost * share, SHARES))
-
-
-def start_of_ragged(stage: Reduce) -> Expr | None:
-    """The rank of a group's first member, if each group of the first axis ends at the next's."""
-    extent, group = stage.over[0].extent, stage.axes[0].var
-    if len(stage.over) != 1 or not isinstance(extent, tirx.Sub) or not loads(extent.b):
-        return None
-    end = extent.a.args[1] if is_call(extent.a, IF_THEN_ELSE) else extent.a  # but for the last
-    return extent.b if equal(end, substitute(extent.b, {group: group + 1})) else None

@@ -15,6 +15,7 @@ from . import (
     _group,
     _matmul,
     _packed,
+    _pass,
     _private,
     _reduce,
     _row_step,
@@ -46,6 +47,7 @@ def _parallel_loops(context: Context, step: Step) -> str | None:
 
 
 IN_ORDER: tuple[Rule, ...] = (
+    _pass.one_pass,
     _gather.elementwise,
     _packed.gather_packed_rows,
     _gather.gather_rows,

@@ -11,7 +11,9 @@ from functools import cache
 import numpy as np
 from tvm import tirx
 
-from topi.tir import Call, Expr, constant, dtype_of, has_emulated_type, rewrite_calls, variable
+from topi.tir import Call, Expr, dtype_of, has_emulated_type, rewrite_calls, variable
+
+from ._polynomials import as_float, polynomial
 
 _NEAR = 1.0
 _ERF_IS_ONE = 4.0
@@ -30,17 +32,19 @@ def _odd(call: Call, function: Callable[[float], float], tail: Callable[[Expr], 
     if has_emulated_type(call):
         return tirx.call_pure_extern("float32", f"{function.__name__}f", call.args[0])
     x, size, square = (variable(name, "float32") for name in ("x", "size", "square"))
-    near, far = x * _polynomial(_near_zero(function), square), 1 - tail(size)
+    near, far = x * polynomial(_near_zero(function), square), 1 - tail(size)
     result = tirx.Select(
-        size > _float(_NEAR), far * tirx.Select(x < _float(0), _float(-1), _float(1)), near
+        size > as_float(_NEAR), far * tirx.Select(x < as_float(0), as_float(-1), as_float(1)), near
     )
     return tirx.Let(x, call.args[0], tirx.Let(size, tirx.abs(x), tirx.Let(square, x * x, result)))
 
 
 def _erf_tail(size: Expr) -> Expr:
     past = variable("past", "float32")
-    exponent = _polynomial(_log_erfc(), past)
-    return tirx.exp(tirx.Let(past, tirx.min(size, _float(_ERF_IS_ONE)) - _float(_NEAR), exponent))
+    exponent = polynomial(_log_erfc(), past)
+    return tirx.exp(
+        tirx.Let(past, tirx.min(size, as_float(_ERF_IS_ONE)) - as_float(_NEAR), exponent)
+    )
 
 
 def _tanh_tail(size: Expr) -> Expr:
@@ -61,14 +65,3 @@ def _fitted(function: Callable[[float], float], end: float) -> list[float]:
     """The polynomial that meets `function` at Chebyshev's points between 0 and `end`."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), 8, [0, end])
     return list(series.convert(kind=np.polynomial.Polynomial).coef)
-
-
-def _polynomial(coefficients: list[float], x: Expr) -> Expr:
-    *lower, highest = map(_float, coefficients)
-    for coefficient in reversed(lower):
-        highest = highest * x + coefficient
-    return highest
-
-
-def _float(number: float) -> Expr:
-    return constant(number, "float32")

@@ -43,10 +43,11 @@ from ..analysis import (
     item_bytes,
     loads,
     size,
+    start_of_ragged,
     stride,
     values_at,
 )
-from ._groups import Cut, Groups, start_of_ragged
+from ._groups import Cut, Groups
 from ._intrinsics import finish_streaming, keep_in_memory, keep_rolled, shift_down, unfused
 from ._lanes import add_along, wide_type
 from ._lookahead import later_members, unclamped_members

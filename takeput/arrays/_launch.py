@@ -11,6 +11,7 @@ from operator import mul
 from typing import Any
 
 from topi.spec import NUMBER_TYPES, Call, Nests, Read, Role, Tensor, Write, warn_unchecked
+from topi.spec.expressions import Region
 
 from .. import runtime
 from ..runtime import Kernel, Key, Layout, Scalar, ffi, gpu, short_path
@@ -121,7 +122,10 @@ class Launch:
     def _kind(self, operand: Any, role: Role) -> Layout | Scalar | None:
         if isinstance(operand, Tensor):
             dtype = self.kernel_dtype if role.has_data_type else operand.dtype
-            return self._layout(operand.value, dtype, role)
+            layout, plan = self._layout(operand.value, dtype, role), self.call.plan
+            if isinstance(plan, Region):
+                return layout._replace(shape=tuple(plan.fixed_lengths(operand)))
+            return layout
         if operand is None:
             return None
         if role is Role.OPERAND_LIST:

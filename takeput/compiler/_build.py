@@ -7,8 +7,7 @@ import tvm
 from tvm import tirx
 
 import schedules
-from schedules.kernels import PIPELINE, RULES, Options, compiling_for, row_kernel, schedule_module
-from schedules.rows import RowProgram
+from schedules.kernels import PIPELINE, RULES, Options, compiling_for, schedule_module
 
 from ..runtime import Key
 from ._functions import define_functions
@@ -16,11 +15,8 @@ from ._functions import define_functions
 _CPU = {"kind": "llvm", "opt-level": 2}  # as fast as level 3 here, and ready sooner
 
 
-def build(key: Key | RowProgram) -> Any:
-    """A module with the functions of a `Kernel`, or with the `main` of a fused one."""
-    if isinstance(key, RowProgram):
-        with (target := schedules.resolve_target(_CPU)):
-            return tirx.build(row_kernel(key, target), target, PIPELINE)
+def build(key: Key) -> Any:
+    """A module with the functions of a `Kernel`."""
     with compiling_for(target := target_of(key)):
         return tirx.build(scheduled(key), target, PIPELINE)
 

@@ -7,17 +7,18 @@ from typing import Any
 import tvm
 from tvm import te, tirx
 
-from schedules.kernels import REQUIRES, RULES, in_place, redeclare, with_params
+from schedules.kernels import IN_ORDER, REQUIRES, RULES, in_place, redeclare, with_params
 from topi.compute import SymbolicChecks, checked_call, define
-from topi.spec import OPERATORS, Dim, Tensor, is_float, with_words
-from topi.tir import Buffer, Code, Expr, i64, substitute, variable
+from topi.spec import INTERNAL_OPERATORS, OPERATORS, Dim, Tensor, is_float, with_words
+from topi.spec.expressions import Region
+from topi.tir import Buffer, Code, Expr, i64, substitute, uses, variable
 
 from ..runtime import Key, Layout, Scalar
 
 
 def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     """`main`, and the function that gives the shapes of its results."""
-    operator = OPERATORS[key.operator]
+    operator = (OPERATORS | INTERNAL_OPERATORS)[key.operator]
     labels = operator.labels(len(key.operands))
     operands: list[Any] = []
     params: list[Any] = []
@@ -45,7 +46,7 @@ def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     for result in reversed(call.plan.results if key.in_place else ()):
         assert result.updates
         place = next(k for k, param in enumerate(params) if param is result.updates.value)
-        main = in_place(main, main.params[place])
+        main = _written_to(main, main.params[place])
     kinds = [kind for kind in key.operands if kind is not None]
     strided = {
         param: _strided(param, kind.strides)
@@ -55,7 +56,20 @@ def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     # The short path runs no check in Python, so the kernel makes every one that lengths can fail.
     assert isinstance(call.check, SymbolicChecks)
     main = with_params(main, strided).with_attr(REQUIRES, call.check.holds())
+    if isinstance(call.plan, Region):
+        places = [
+            [-1 if x is None else operands.index(x) for x in y] for y in call.plan.ids_in_order
+        ]
+        main = main.with_attr(IN_ORDER, places)
     return main, _shape_function(given, found)
+
+
+def _written_to(main: tirx.PrimFunc, param: Buffer) -> tirx.PrimFunc:
+    """`main` without its last result, which goes to `param`. It updates that, or never reads it."""
+    if uses(main.body, param):
+        return in_place(main, param)
+    *inputs, output = main.params
+    return tirx.PrimFunc(inputs, substitute(main.body, {output: param}), main.ret_type, main.attrs)
 
 
 def _unpack(bits: Expr, dtype: str) -> Expr:

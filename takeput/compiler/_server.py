@@ -8,8 +8,6 @@ import threading
 import traceback
 from pathlib import Path
 
-from schedules.rows import RowProgram
-
 from ..runtime import Key, cache, linked
 from ._build import build
 
@@ -32,7 +30,7 @@ def serve() -> None:
     os._exit(0)
 
 
-def _reply(key: Key | RowProgram, folder: Path | None) -> object:
+def _reply(key: Key, folder: Path | None) -> object:
     try:
         module = build(key)
         # The IR of a GPU's kernel is only its host's half.

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from topi import spec
 
 from ..arrays import embedding_bag, run
-from ._autograd import Request, request_for
+from ..pytorch.backward_pass import Request, request_for
 from ._gradient import Gradient
 from ._routes import Route
 from ._step import add_to_step

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..pytorch.backward_pass import leaves_of_pass, roots_of_pass
 from ..pytorch.private import has_scaled, overflows_of, stored_values
-from ._autograd import leaves_of_pass, roots_of_pass
 
 MISSING_SCALER = (
     "a fused optimiser must know the loss's scale: pass your GradScaler as grad_scaler=, "

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from topi import spec
 
 from ..arrays import run_unrecorded
+from ..pytorch.backward_pass import at_end_of_pass
 from ..pytorch.private import backward_hooks_of, has_scaled, is_replicated
 from . import _scaling
-from ._autograd import at_end_of_pass
 from ._gradient import Gradient
 
 if TYPE_CHECKING:

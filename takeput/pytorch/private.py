@@ -98,6 +98,13 @@ def is_exporting_onnx() -> bool:
     return flags is not None and bool(flags._is_onnx_exporting)
 
 
+def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
+    """Of a call of an ATen operator, with the defaults of those that it leaves out."""
+    arguments = node.target._schema.arguments
+    defaults = {x.name: x.default_value for x in arguments if x.has_default_value()}
+    return defaults | dict(zip((x.name for x in arguments), node.args, strict=False)) | node.kwargs
+
+
 def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from schedules.rows import RowProgram
 from schedules.thresholds import Thresholds
 
 from . import cache, gpu
@@ -41,7 +40,6 @@ class Kernels:
 
     def __init__(self) -> None:
         self.loaded: dict[Key, Kernel] = {}
-        self.loaded_fused: dict[RowProgram, Object] = {}
         self.recipes: dict[Hashable, Any] = {}  # the short path's, by the signature of a call
 
     @cached_property
@@ -53,7 +51,10 @@ class Kernels:
 
     def compile(self, key: Key) -> Any:
         """The functions of a `Kernel`: a shared library's bytes, LLVM IR, or a TVM module."""
-        return self._build(key)
+        from ._compiler_process import process  # slow to import, and of no use with a warm cache
+
+        code = None if self.variant else process.compile(key)
+        return code or import_uninterrupted("takeput.compiler").build(key)
 
     def get(self, key: Key) -> Kernel:
         if key not in self.loaded:
@@ -67,19 +68,6 @@ class Kernels:
         """The names of the rules that schedule a kernel. This imports the compiler."""
         with _compiling:
             return list(import_uninterrupted("takeput.compiler").rules(key))
-
-    def fused(self, program: RowProgram) -> Object:
-        with _compiling:
-            if program not in self.loaded_fused:
-                module = self._load("fused", program, self._build)
-                (self.loaded_fused[program],) = _functions(module, "main")
-        return self.loaded_fused[program]
-
-    def _build(self, key: Key | RowProgram) -> Any:
-        from ._compiler_process import process  # slow to import, and of no use with a warm cache
-
-        code = None if self.variant else process.compile(key)
-        return code or import_uninterrupted("takeput.compiler").build(key)
 
     def _load(self, label: str, key: Any, compile: Callable[[Any], Any]) -> Object:
         name = cache.name_for(label, (key, self.variant))

@@ -19,12 +19,12 @@ def compiled(function, **arguments):
 
 @contextmanager
 def launches():
-    """The programs of the kernels that run."""
+    """The regions whose kernels run."""
     programs, launch = [], _region.Region._launch
 
-    def recorded(self, kernel, layout, *others):
-        results = launch(self, kernel, layout, *others)
-        programs.extend([layout.program] if results else [])
+    def recorded(self, *arguments):
+        results = launch(self, *arguments)
+        programs.extend([self.job] if results else [])
         return results
 
     with mock.patch.object(_region.Region, "_launch", recorded):

@@ -91,7 +91,9 @@ def on_floats(function: str, first: Expr, second: Any = None) -> Expr:
             return one / (one + tirx.exp(on_floats("negative", first)))
         case "power":
             return _float_power(first, second)
-        case "tanh" | "erf" if dtype == "float64":  # TVM's own have the digits of a float32
+        case "tanh" | "erf" | "log1p" if (
+            dtype == "float64"
+        ):  # TVM's own have the digits of a float32
             return tirx.call_pure_extern(dtype, function, first)
         case "int":
             return formula(function, first, dtype="int64")

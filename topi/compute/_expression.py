@@ -35,7 +35,7 @@ def loops(reader: Reader, plan: Nests) -> list[te.Tensor]:
     nests = _Builder(reader, plan)
     for line in inlined_lines(plan):
         nests.add(line)
-    return [nests.finished(plan.program.result)]
+    return list(map(nests.finished, plan.program.results))
 
 
 class _Builder:
@@ -170,7 +170,7 @@ class _Builder:
 
     def _grouped(self, turn: Turn) -> Callable[[Coords], Expr] | None:
         """A scatter's totals as a gather-reduce, where its ids come with their grouping."""
-        line, operands = turn.line, self._plan.operands
+        line, plan, operands = turn.line, self._plan, self._plan.operands
         subscripts = line.target.subscripts
         axis, ids = next(
             ((k, x) for k, x in enumerate(subscripts) if not line.is_index(x)), (0, None)
@@ -183,16 +183,18 @@ class _Builder:
         if turn.arrays[ids.name] is not operands[ids.name].value:  # an earlier line has written it
             return None
         grouping = Grouping(operands.get(f"{ids.name}.order"), operands[f"{ids.name}.offsets"])
-        groups = SegmentGroups(self._reader, grouping, operands[ids.name], axis)
+        groups = SegmentGroups(self._reader, grouping, operands[ids.name], axis, plan.is_trusted)
         dtype = accumulator(self._plan.types.dtypes[line.target.name])
         # An index that goes by the member is copied in order, so that its rows can be prefetched.
+        # A region brings such copies, for a pass to use.
         in_order: Mapping[Term, te.Tensor] = {
             x: groups.in_order(operands[x.name])
             for element in walk(line.value)
             if isinstance(element, Element)
             for x in element.subscripts
             if isinstance(x, Element) and x != ids and x.subscripts == ids.subscripts
-            if turn.arrays[x.name] is getattr(operands.get(x.name), "value", None)
+            if not plan.is_trusted
+            and turn.arrays[x.name] is getattr(operands.get(x.name), "value", None)
         }
 
         def term(rank: Expr, at: Coords) -> Expr:

@@ -19,6 +19,7 @@ from ..spec import (
     is_float,
 )
 from ..tir import (
+    EVERY_MEMBER,
     Buffer,
     Code,
     Coords,
@@ -149,14 +150,23 @@ def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
 class SegmentGroups(Groups):
     """The members of all segments. A member's rank is its place in the grouping's order."""
 
-    def __init__(self, reader: Reader, grouping: Grouping, ids: Tensor, axis: int = 0) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        grouping: Grouping,
+        ids: Tensor,
+        axis: int = 0,
+        is_trusted: bool = False,
+    ) -> None:
+        """A trusted grouping holds every member exactly once."""
         super().__init__(reader, ids.shape[0], self._ends, axis)
-        self._grouping = grouping
+        self._grouping, self._is_trusted = grouping, is_trusted
 
     def member(self, rank: Expr) -> Expr:
         if (order := self._grouping.order) is None:
             return rank
-        return position(order.value(rank), self._count, "strict", self._reader.name, "the members")
+        mode, axis = ("fast", EVERY_MEMBER) if self._is_trusted else ("strict", "the members")
+        return position(order.value(rank), self._count, mode, self._reader.name, axis)
 
     def place(self, rank: Expr, coords: Coords) -> Coords:
         """The coordinates of a member's element, for those of an element of the result."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import add, floordiv, mod, mul
 
 from tvm import te, tirx
 
@@ -44,6 +45,7 @@ from ._arithmetic import compare, converted, held_as, is_positive, on_floats, on
 
 _NAME = "expression"
 _CHOICES = "if", "and", "or"
+_PLAIN = {"add": add, "multiply": mul, "floor_divide": floordiv, "remainder": mod}
 
 
 @dataclass(frozen=True)
@@ -119,15 +121,29 @@ class Turn:
         def subscript(axis: int, index: Term) -> Expr:
             if self.line.is_index(index) or index in self.resolved:
                 return self.resolved[index] if index in self.resolved else self._value(index)
+            length = self.plan.shapes[term.name][axis]
+            if self.plan.is_trusted:
+                found = inner._trusted(index)
+                return (
+                    position(found, length, mode, _NAME, "")
+                    if isinstance(index, Element)
+                    else found
+                )
             is_certain = mode in DROPPING_MODES or (term.name, axis, index) in self._certain
             source = replace(inner, path=TRUE) if is_certain and not divides(index) else inner
             name = "" if mode in DROPPING_MODES else f"axis {axis} of {_escaped(term.name)}"
-            length = self.plan.shapes[term.name][axis]
             return self._checked(
                 position(source._value(index), length, mode, _NAME, name), is_certain
             )
 
         return [subscript(axis, index) for axis, index in enumerate(term.subscripts)]
+
+    def _trusted(self, index: Term) -> Expr:
+        """A subscript that is in range, so that its arithmetic neither wraps nor divides by 0."""
+        if isinstance(index, Apply):
+            return _PLAIN[index.function](*map(self._trusted, index.arguments))
+        is_length = isinstance(index, Name) and not self.line.is_index(index)
+        return self.plan.operands[index.name].value if is_length else self._value(index)  # type: ignore[union-attr]
 
     def _checked(self, marker: Expr, is_certain: bool) -> Expr:
         index = Position.of(marker)  # type: ignore[arg-type]
@@ -216,7 +232,10 @@ class Turn:
     def _chosen(self, term: Apply, dtype: str) -> Expr:
         condition, then, otherwise = as_choice(term)
         truth, sides = self._truth(condition), [then, otherwise]
-        is_checked = term.function != "where" and any(map(self._may_fail, term.arguments[1:]))
+        if self.plan.is_trusted and term.function == "if":  # the other side may be out of range
+            return _choice(truth, *(converted(self._value(x), dtype) for x in sides))
+        is_checked = term.function != "where" and not self.plan.is_trusted
+        is_checked = is_checked and any(map(self._may_fail, term.arguments[1:]))
         turns = [self._within(x) if is_checked else self for x in (truth, tirx.Not(truth))]
         # A condition that changes at every turn would mispredict, so both sides are read.
         varies = set(walk(condition)).issuperset(map(Name, self.line.loops))

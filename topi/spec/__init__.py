@@ -11,6 +11,7 @@ from ._checks import DROPPING_MODES, MAX_ELEMENTS, MODES, Checks
 from ._keys import Listed, check_integer, decode_key, encode_key, is_mask, parts_of, place
 from ._masks import MASK_BLOCK, MaskedRead, mask_positions, mask_read, mask_starts
 from ._operator import (
+    INTERNAL_OPERATORS,
     OPERATORS,
     SAVED_DEFAULTS,
     Call,
@@ -82,6 +83,7 @@ from .expressions import NUMBER_TYPES, Expression, Nests, expression
 
 __all__ = [
     "DROPPING_MODES",
+    "INTERNAL_OPERATORS",
     "MASK_BLOCK",
     "MAX_ELEMENTS",
     "MAX_UPDATED_WIDTH",

@@ -53,6 +53,7 @@ Length: TypeAlias = Annotated[Dim, Role.LENGTH]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 OPERATORS: dict[str, "Operator"] = {}
+INTERNAL_OPERATORS: dict[str, "Operator"] = {}
 # What a saved call means by an attribute that it does not name, where that is not the default.
 SAVED_DEFAULTS = {"keep_dtype": True}
 
@@ -64,7 +65,8 @@ class Operator:
     that is left out, and attributes.
     """
 
-    def __init__(self, describe: Callable[..., Plan]) -> None:
+    def __init__(self, describe: Callable[..., Plan], is_public: bool = True) -> None:
+        """Only a public one becomes an operator of graphs and of PyTorch."""
         self.name, self.describe, self.__doc__ = describe.__name__, describe, describe.__doc__
         _, *parameters = inspect.signature(describe).parameters.values()
         self.signature = inspect.Signature(parameters)
@@ -72,7 +74,7 @@ class Operator:
             x.name: role for x in parameters if isinstance(role := _marked(x.annotation), Role)
         }
         self.attributes = tuple(x.name for x in parameters if x.name not in self.roles)
-        OPERATORS[self.name] = self
+        (OPERATORS if is_public else INTERNAL_OPERATORS)[self.name] = self
 
     def __repr__(self) -> str:
         return self.name

@@ -50,6 +50,7 @@ from ._formulas import (
 )
 from ._markers import (
     DIVISOR,
+    EVERY_MEMBER,
     POSITION,
     REQUIRE,
     TRUSTED,
@@ -68,6 +69,7 @@ __all__ = [
     "COMBINE",
     "DIVISOR",
     "EITHER",
+    "EVERY_MEMBER",
     "FALSE",
     "FORMULA",
     "GROUP",

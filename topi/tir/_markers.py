@@ -36,6 +36,7 @@ POSITION = "takeput.position"
 REQUIRE = "takeput.require"
 USERS_POSITION = "te.compute"  # the operator that a position in a user's own expression names
 DIVISOR = "a divisor"  # the axis of a position that is out of range where a divisor is 0
+EVERY_MEMBER = "every member"  # that of a position which a grouping takes to each place once
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`torch.compile(model, backend="takeput")`: gathers, scatters and the work between them, fused."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import fields
 from typing import Any
 
@@ -8,16 +9,19 @@ import torch
 from torch.fx import GraphModule
 
 from .. import private
+from ._bags import replace_bags, with_pytorchs_errors
 from ._calls import CompiledGraph
-from ._captured import all_nodes, unfused, writes_through_data
+from ._captured import all_nodes, unfused, writes_through_data, written_inputs
 from ._choose import choose
 from ._ids import forget_groupings
 from ._log import log
+from ._off_the_edges import move_off_the_edges
 from ._plan import Plan
 from ._prepare import prepare
 from ._recompute import partition
 from ._region import Limits
 from ._rewrite import fuse
+from ._second_order import SecondOrder
 from ._transformed import TransformedBackward
 
 __all__ = ["compile_graph", "forget_groupings"]
@@ -39,15 +43,27 @@ def compile_graph(
     if writes_through_data(module):  # AOTAutograd would fail, or save other values than eager
         log.info("left a whole graph, because it writes through .data")
         return unfused(module)
+    original, min_rows = GraphModule(module, deepcopy(module.graph)), compilation.limits.min_rows
+    has_moved = move_off_the_edges(module.graph, min_rows)
+    # A call with a bad bag is run again for PyTorch's error, so it must have changed nothing.
+    has_bags = not written_inputs(module) and replace_bags(module.graph, min_rows)
+    module.recompile()
     fused = private.aot_autograd(
         inference_compiler=compilation.inference,
         partition_fn=compilation.partition,
         fw_compiler=compilation.forward,
         bw_compiler=compilation.backward,
     )(module, example_inputs)
-    if not compilation.fuses:  # AOTAutograd's wrappers would only slow it
-        return unfused(module)
-    return CompiledGraph(module, fused, compilation.has_backward, compilation.is_random)
+    if not (compilation.fuses or has_moved or has_bags):  # AOTAutograd would only slow it
+        return unfused(original)
+    fused = with_pytorchs_errors(fused, original.forward) if has_bags else fused
+    return CompiledGraph(
+        original,
+        fused,
+        compilation.has_backward,
+        compilation.is_random,
+        SecondOrder(module, compilation.limits),
+    )
 
 
 def _limits(options: Mapping[str, int]) -> Limits:

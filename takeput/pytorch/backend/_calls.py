@@ -2,13 +2,13 @@
 
 AOTAutograd has no forward mode, and its backward pass builds no graph: a second derivative through
 it can come out as None or zero. So when a backward pass is asked for a graph, the call is replayed
-unfused, and that replay's gradients take the place of the fused ones.
+unfused, and that replay's gradients take the place of the fused ones. Later calls expect the same
+pass again, and `_second_order` fuses it.
 """
 
 import enum
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +19,12 @@ from torch.fx import GraphModule
 from ..private import base_of, is_eager, is_legacy_batched, retains_graph
 from ._captured import non_parameter_inputs, unfused, written_inputs
 from ._log import log
+from ._replay import Alias, Gradients, Modes, random_states
+from ._second_order import SecondOrder
+from ._twice_traced import Pattern
 
-Gradients = Sequence[Tensor | None]
 Histories = dict[int, tuple[Any, Any]]  # by an input's position
 _TOLERANCE = 1e-5  # between two runs of one fused graph, for PyTorch's operators that use atomics
-_DEVICE_TYPES = "cpu", "cuda"
 
 
 class _Keeping(enum.Enum):
@@ -36,23 +37,26 @@ class _Keeping(enum.Enum):
 
 class CompiledGraph:
     def __init__(
-        self, module: GraphModule, fused: Callable[..., Any], has_backward: bool, is_random: bool
+        self,
+        module: GraphModule,
+        fused: Callable[..., Any],
+        has_backward: bool,
+        is_random: bool,
+        second_order: SecondOrder,
     ) -> None:
-        self.unfused, self.fused = unfused(module), fused
+        self.unfused, self.fused, self.second_order = unfused(module), fused, second_order
         self.has_backward, self.is_random = has_backward, is_random
         self.written, self.non_parameters = written_inputs(module), non_parameter_inputs(module)
         self.keeping, self.cannot_replay = _Keeping.HELD, False
-        # Dynamo guards on these, so they are the same for every call.
-        self.grad_enabled = torch.is_grad_enabled()
-        self.autocast = [
-            (x, torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in _DEVICE_TYPES
-        ]
+        self.modes = Modes.now()  # Dynamo guards on them, so they are the same for every call
 
     def __call__(self, *inputs: Any) -> Any:
         if self.cannot_replay or not is_eager():
             return self.unfused(*inputs)
         if not self.has_backward:
             return self.fused(*inputs)
+        if (results := self.second_order.run(self, inputs)) is not None:
+            return results
         call = _Call(self, inputs)
         histories = _histories(inputs, self.non_parameters)
         results = self.fused(*inputs)
@@ -98,25 +102,11 @@ def _find_backward(
     return new[0][0] if new else None, {number: place for _, number, place in new}
 
 
-class _Alias(torch.autograd.Function):
-    """Shares a tensor's memory and its history so far. Unlike a view it does not hold the tensor,
-    whose history may grow to hold us."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return tensor.detach()
-
-    @staticmethod
-    def backward(ctx: Any, incoming: Tensor | None) -> Tensor | None:
-        return incoming
-
-
 def _held(value: Any) -> Any:
     """Autograd holds a leaf that needs a gradient anyway."""
     if not isinstance(value, Tensor) or (value.is_leaf and value.requires_grad):
         return value
-    return _Alias.apply(value) if value.requires_grad else value.detach()
+    return Alias.apply(value) if value.requires_grad else value.detach()
 
 
 def _copied(value: Any) -> Any:
@@ -137,7 +127,7 @@ class _Call:
             with torch.enable_grad():
                 kept = [(_copied if k in copied else _held)(x) for k, x in enumerate(inputs)]
         self._inputs: list[Any] | None = kept
-        self._random_states = _random_states(inputs) if graph.is_random else {}
+        self._random_states = random_states(inputs) if graph.is_random else {}
         self._post_hook: Any = None
 
     def watch(self, node: Any, places: dict[int, _Place]) -> None:
@@ -182,7 +172,15 @@ class _Call:
             raise self._refusal("an input has been written to since the call began")
         log.info("backward: replayed unfused, because it builds a graph")
         graph.keeping = _Keeping.COPIED
+        graph.second_order.expect(self._pattern(starts, incoming))
         return self._gradients(graph.unfused, starts, incoming, True)
+
+    def _pattern(self, starts: list[Any], incoming: Gradients) -> Pattern:
+        given = {self._places[k].position: x for k, x in enumerate(incoming) if x is not None}
+        edges = [
+            x.grad_fn.next_functions[0][0] if getattr(x, "grad_fn", None) else None for x in starts
+        ]
+        return Pattern.of(given, edges)
 
     def _starts(self) -> list[Any]:
         """The inputs. Each that needs a gradient has a node of its own, which leads to its edge."""
@@ -193,7 +191,7 @@ class _Call:
             if (tensor := inputs[k]()) is None:
                 raise self._refusal("an input has been freed")
             inputs[k] = _held(tensor)
-        return [_Alias.apply(x) if isinstance(x, Tensor) and x.is_leaf else x for x in inputs]
+        return [Alias.apply(x) if isinstance(x, Tensor) and x.is_leaf else x for x in inputs]
 
     def _gradients(
         self, function: Any, starts: list[Any], incoming: Gradients, create_graph: bool
@@ -205,7 +203,7 @@ class _Call:
         if any(edge[0] is not None and edge not in edges for edge in wanted):
             raise self._refusal("it writes to inputs that share memory, or an input has changed")
         inputs = list(map(_copied, starts))  # the graph may write to them
-        with self._as_when_called():
+        with self._graph.modes.restored(self._random_states):
             values = [*function(*inputs), *inputs]
         pairs = [
             (base_of(values[position]) if is_base else values[position], incoming[number])
@@ -223,17 +221,6 @@ class _Call:
             by_edge.setdefault(edge, []).append(gradient)
         return [None if edge[0] is None else by_edge[edge].pop(0) for edge in wanted]
 
-    @contextmanager
-    def _as_when_called(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self._graph.grad_enabled))
-            for state in self._graph.autocast:
-                stack.enter_context(torch.autocast(*state))
-            for generator, state in self._random_states.items():
-                stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
-            yield
-
     def _refusal(self, reason: str) -> RuntimeError:
         self._graph.cannot_replay = True
         return RuntimeError(
@@ -244,12 +231,6 @@ class _Call:
 
 def _is_batched(gradient: Tensor | None) -> bool:
     return gradient is not None and is_legacy_batched(gradient)
-
-
-def _random_states(inputs: Sequence[Any]) -> dict[torch.Generator, Tensor]:
-    gpus = {x.device.index for x in inputs if isinstance(x, Tensor) and x.is_cuda}
-    generators = [torch.default_generator, *(torch.cuda.default_generators[k] for k in gpus)]
-    return {generator: generator.get_state() for generator in generators}
 
 
 def _probe_like(gradient: Tensor | None) -> Tensor | None:

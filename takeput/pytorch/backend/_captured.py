@@ -17,7 +17,7 @@ def all_nodes(module: GraphModule) -> list[Node]:
 
 def written_inputs(module: GraphModule) -> set[int]:
     inputs = module.graph.find_nodes(op="placeholder")
-    return {place for place, node in enumerate(inputs) if _is_written(node)}
+    return {place for place, node in enumerate(inputs) if is_written(node)}
 
 
 def non_parameter_inputs(module: GraphModule) -> list[int]:
@@ -33,7 +33,7 @@ def non_parameter_inputs(module: GraphModule) -> list[int]:
 
 def writes_through_data(module: GraphModule) -> bool:
     return any(
-        private.is_data_assignment(x) or (private.is_data_attribute(x) and _is_written(x))
+        private.is_data_assignment(x) or (private.is_data_attribute(x) and is_written(x))
         for x in all_nodes(module)
     )
 
@@ -58,7 +58,7 @@ def _graph_modules(module: GraphModule) -> Iterator[GraphModule]:
     return (x for x in module.modules() if isinstance(x, GraphModule))
 
 
-def _is_written(node: Node) -> bool:
+def is_written(node: Node) -> bool:
     value = node.meta.get("example_value")
     is_versioned = isinstance(value, torch.Tensor) and not value.is_inference()
     return is_versioned and private.version_of(value) > 0

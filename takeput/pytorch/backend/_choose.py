@@ -1,41 +1,53 @@
-"""Which jobs are worth a kernel, and in which order each visits its rows."""
+"""Which jobs are worth a kernel, and which scatters are worth a grouping."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 
+from sympy import sympify
 from torch.fx import Node
 
+from ._in_place import OVERWRITING
+from ._ops import Kind
 from ._plan import Job, Plan
-from ._prepare import is_on_edges
-from ._region import WIDEST_ROW, Limits
-from ._row_ops import Kind
-from ._shapes import is_wide, row_elements, shape_of
+from ._prepare import is_gathered
+from ._region import Limits
+from ._shapes import WIDE_ELEMENTS, elements, row_elements, shape_of
+
+_WIDEST_ROW = 1 << 14  # elements, of work that has no index
 
 
 def choose(plan: Plan, limits: Limits) -> Iterator[tuple[Job, str | None]]:
     """Each job, with the reason if it stays with PyTorch."""
-    grouped = [job.grouping for job in plan.jobs if job.grouping and _pays_for_grouping(job)]
+    grouped = {job.grouping.ids for job in plan.jobs if job.grouping and _pays_for_grouping(job)}
     for job in plan.jobs:
-        if job.grouping and job.grouping.vector not in {index.vector for index in grouped}:
+        if job.grouping and job.grouping.ids not in grouped:
             yield job, "its rows are too narrow to pay for grouping them"
-            continue
-        indices = [job.ops[x].index for x in job.of_kind(Kind.GATHER) if is_wide(x)]
-        in_order = [x for x, at in [*job.reads, *job.results.items()] if at == "row"]
-        if not job.grouping and not any(map(is_wide, in_order)):
-            # Visited segment by segment, one of the tables is read in order.
-            job = replace(job, grouping=next((x for x in grouped if x in indices), None))
-        yield job, _objection(job, limits)
+        else:
+            yield job, _objection(job, limits)
 
 
 def least_rows(job: Job, limits: Limits) -> int:
     """For work on edges this never depends on the job. So a value that two jobs compute has the
     same bits in both, which it might not if one of them were PyTorch's."""
-    return limits.min_rows if job.is_on_edges else limits.min_dense_elements // widest_row(job)
+    if job.is_on_edges and _work(job) != [Kind.GATHER]:
+        return limits.min_rows
+    if job.is_on_edges:  # a copy has the same bits whoever makes it
+        (node,) = job.results
+        return max(limits.min_dense_elements // _slice_elements(job, node), limits.min_rows)
+    return limits.min_dense_elements // _widest_row(job)
 
 
-def widest_row(job: Job) -> int:
+def _work(job: Job) -> list[Kind]:
+    return [op.kind for op in job.ops.values() if op.kind is not Kind.FREE]
+
+
+def _widest_row(job: Job) -> int:
     return max(row_elements(x) for x in _with_rows(job))
+
+
+def _slice_elements(job: Job, gather: Node) -> int:
+    """How many elements each id of a gather chooses."""
+    return max(elements(gather) // max(elements(x.ids) for x in job.ops[gather].indices), 1)
 
 
 def _with_rows(job: Job) -> list[Node]:
@@ -44,23 +56,23 @@ def _with_rows(job: Job) -> list[Node]:
 
 
 def _pays_for_grouping(job: Job) -> bool:
-    return job.is_wide or any(map(is_on_edges, job.ops))
+    return job.is_wide or any(map(is_gathered, job.ops))
 
 
 def _objection(job: Job, limits: Limits) -> str | None:
-    work = [op.kind for op in job.ops.values() if op.kind is not Kind.FREE]
-    if work == [Kind.GATHER]:
-        return "there is nothing to fuse it with"
-    if widest_row(job) > WIDEST_ROW:
-        return f"its rows have more than {WIDEST_ROW} elements"
-    if job.length.is_number and job.length < least_rows(job, limits):
-        return f"it has only {job.length} rows"
+    work, first = _work(job), next(iter(job.results))
+    if work == [Kind.GATHER] and _slice_elements(job, first) < WIDE_ELEMENTS:
+        return "there is nothing to fuse it with, and its rows are narrow"
+    if work == [Kind.ELEMENTWISE] and first.target in OVERWRITING:  # these round alike everywhere
+        return "PyTorch does it as fast"
+    if job.edges.is_number and job.edges < least_rows(job, limits):
+        return f"it has only {job.edges} rows"
     if job.is_on_edges:
         return None
     if len(work) < 2 or not job.is_wide:
         return "PyTorch does it as fast"
-    if not all(
-        isinstance(n, int) or n.is_number for n in (prod(shape_of(x)[1:]) for x in _with_rows(job))
-    ):
+    if _widest_row(job) > _WIDEST_ROW:
+        return f"its rows have more than {_WIDEST_ROW} elements"
+    if not all(sympify(prod(shape_of(x)[1:])).is_number for x in _with_rows(job)):
         return "the size of its rows varies"
     return None

@@ -1,100 +1,116 @@
-"""ATen's elementwise operators, as formulas on rows. Arguments have ATen's order and defaults."""
+"""ATen's elementwise operators, as expressions. Their names are those of ATen's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ._terms import Row
-
 aten = torch.ops.aten
-Formula = Callable[..., Row]
+_CDF = "0.5 * (1 + erf(self * 0.7071067811865476))"
+_GELU_TANH = "tanh(0.7978845608028654 * (self + 0.044715 * self ** 3))"
+_CLAMPED = "min(max(self, min), max)"
+_SIGN = "where(self > 0, 1.0, where(self < 0, -1.0, 0.0))"
 
-
-def _sigmoid(x: Row) -> Row:
-    return 1 / ((-x).apply("exp") + 1)
-
-
-def _silu_backward(grad: Row, x: Row) -> Row:
-    return grad * _sigmoid(x) * (x * (1 - _sigmoid(x)) + 1)
-
-
-def _clamp(x: Row, low: Row | float | None = None, high: Row | float | None = None) -> Row:
-    x = x if low is None else x.apply("max", low)
-    return x if high is None else x.apply("min", high)
-
-
-def _sign(x: Row) -> Row:
-    return x.like(0).where(x > 0, 1).where(x < 0, -1)
-
-
-POWERS: dict[float, Formula] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: lambda x: x.apply("sqrt"),
-    -0.5: lambda x: 1 / x.apply("sqrt"),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
-COMPARISONS: dict[Any, Formula] = {
-    aten.lt: Row.__lt__,
-    aten.le: Row.__le__,
-    aten.gt: Row.__gt__,
-    aten.ge: Row.__ge__,
-    aten.eq: lambda a, b: a.apply("eq", b),
-    aten.ne: lambda a, b: a.apply("eq", b).apply("not"),
+COMPARISONS: dict[Any, str] = {
+    aten.lt: "self < other",
+    aten.le: "self <= other",
+    aten.gt: "self > other",
+    aten.ge: "self >= other",
+    aten.eq: "self == other",
+    aten.ne: "self != other",
+    aten.isnan: "self != self",
 }
 # These give a mask from masks.
-LOGIC: dict[Any, Formula] = {
-    **dict.fromkeys([aten.logical_and, aten.bitwise_and], lambda a, b: a.apply("and", b)),
-    **dict.fromkeys([aten.logical_or, aten.bitwise_or], lambda a, b: a.apply("or", b)),
-    **dict.fromkeys([aten.logical_not, aten.bitwise_not], lambda x: x.apply("not")),
+LOGIC: dict[Any, str] = {
+    **dict.fromkeys([aten.logical_and, aten.bitwise_and], "min(self, other)"),
+    **dict.fromkeys([aten.logical_or, aten.bitwise_or], "max(self, other)"),
+    **dict.fromkeys([aten.logical_not, aten.bitwise_not], "not self"),
 }
 # These give floats. The operands have the result's type, except those in `MASKS`.
-ARITHMETIC: dict[Any, Formula] = {
-    aten.add: lambda a, b, alpha=1: a + a.like(b) * alpha,
-    aten.sub: lambda a, b, alpha=1: a - a.like(b) * alpha,
-    aten.rsub: lambda a, b, alpha=1: a.like(b) - a * alpha,
-    aten.mul: Row.__mul__,
-    aten.div: Row.__truediv__,
-    aten.neg: Row.__neg__,
-    aten.reciprocal: POWERS[-1],
-    aten.sqrt: POWERS[0.5],
-    aten.rsqrt: POWERS[-0.5],
-    aten.pow: lambda x, exponent: POWERS[exponent](x),
-    aten.abs: lambda x: x.apply("abs"),
-    aten.sgn: _sign,
-    aten.sign: _sign,
-    aten.exp: lambda x: x.apply("exp"),
-    aten.maximum: lambda a, b: a.apply("max", b),
-    aten.minimum: lambda a, b: a.apply("min", b),
-    aten.clamp: _clamp,
-    aten.clamp_min: _clamp,
-    aten.clamp_max: lambda x, high: _clamp(x, None, high),
-    aten.where: lambda condition, a, b: b.where(condition, a),
-    aten.masked_fill: Row.where,
-    aten.relu: lambda x: x.where(x < 0, 0),
-    aten.threshold_backward: lambda grad, x, threshold: grad.where(x <= threshold, 0),
-    aten.leaky_relu: lambda x, slope=0.01: (x * slope).where(x > 0, x),
-    aten.leaky_relu_backward: lambda grad, x, slope, _: (grad * slope).where(x > 0, grad),
-    aten.sigmoid: _sigmoid,
-    aten.sigmoid_backward: lambda grad, y: grad * (1 - y) * y,
-    aten.tanh: lambda x: x.apply("tanh"),
-    aten.tanh_backward: lambda grad, y: grad * (1 - y * y),
-    aten.silu: lambda x: x / ((-x).apply("exp") + 1),
-    aten.silu_backward: _silu_backward,
-    aten.native_dropout_backward: lambda grad, mask, scale: grad * mask * scale,
+ARITHMETIC: dict[Any, str] = {
+    aten.add: "self + other * alpha",
+    aten.sub: "self - other * alpha",
+    aten.rsub: "other - self * alpha",
+    aten.mul: "self * other",
+    aten.div: "self / other",
+    aten.addcmul: "self + value * tensor1 * tensor2",
+    aten.neg: "-self",
+    aten.reciprocal: "1 / self",
+    aten.rsqrt: "1 / sqrt(self)",
+    aten.pow: "self ** exponent",
+    aten.sgn: _SIGN,
+    aten.sign: _SIGN,
+    **{
+        getattr(aten, name): f"{name}(self)"
+        for name in "abs sqrt exp log log1p sin cos tanh erf sigmoid".split()  # noqa: SIM905
+    },
+    aten.expm1: "tanh(self / 2) * (exp(self) + 1)",
+    aten.maximum: "max(self, other)",
+    aten.minimum: "min(self, other)",
+    aten.clamp: _CLAMPED,
+    aten.clamp_min: "max(self, min)",
+    aten.clamp_max: "min(self, max)",
+    aten.where: "where(condition, self, other)",
+    aten.masked_fill: "where(mask, value, self)",
+    aten.relu: "where(self < 0, 0, self)",
+    aten.threshold_backward: "where(self <= threshold, 0, grad_output)",
+    aten.leaky_relu: "where(self > 0, self, self * negative_slope)",
+    aten.leaky_relu_backward: "where(self > 0, grad_output, grad_output * negative_slope)",
+    aten.sigmoid_backward: "grad_output * (1 - output) * output",
+    aten.tanh_backward: "grad_output * (1 - output * output)",
+    aten.silu: "self / (1 + exp(-self))",
+    aten.silu_backward: "grad_output * sigmoid(self) * (self * (1 - sigmoid(self)) + 1)",
+    aten.softplus: "where(self * beta > threshold, self, log1p(exp(self * beta)) / beta)",
+    aten.softplus_backward: (
+        "where(self * beta > threshold, grad_output, grad_output * sigmoid(self * beta))"
+    ),
+    aten.elu: (
+        "where(self > 0, self * scale, "
+        "tanh(self * input_scale / 2) * (exp(self * input_scale) + 1) * (alpha * scale))"
+    ),
+    aten.elu_backward: (
+        "where(self_or_result > 0, grad_output * scale, "
+        "grad_output * input_scale * (alpha * scale) * exp(self_or_result * input_scale))"
+    ),
+    aten.gelu: f"self * ({_CDF})",
+    aten.gelu_backward: (
+        f"grad_output * ({_CDF} + self * 0.3989422804014327 * exp(-0.5 * self * self))"
+    ),
+    aten.native_dropout_backward: "grad_output * mask * scale",
 }
-MASKS = {(aten.where, 0), (aten.masked_fill, 1)}  # (operator, argument)
+FORMULAS = ARITHMETIC | COMPARISONS | LOGIC
+# What an argument with this value makes of the formula.
+_VARIANTS: dict[tuple[Any, str, object], str] = {
+    (aten.add, "alpha", 1): "self + other",
+    (aten.sub, "alpha", 1): "self - other",
+    (aten.rsub, "alpha", 1): "other - self",
+    (aten.clamp, "min", None): "min(self, max)",
+    (aten.clamp, "max", None): "max(self, min)",
+    (aten.gelu, "approximate", "tanh"): f"0.5 * self * (1 + {_GELU_TANH})",
+    (aten.gelu_backward, "approximate", "tanh"): (
+        f"grad_output * 0.5 * (1 + {_GELU_TANH} + self * (1 - {_GELU_TANH} ** 2) "
+        "* 0.7978845608028654 * (1 + 0.134145 * self * self))"
+    ),
+    (aten.elu_backward, "is_result", True): (
+        "where(self_or_result > 0, grad_output * scale, "
+        "grad_output * input_scale * (self_or_result + alpha * scale))"
+    ),
+}
+MASKS = {(aten.where, "condition"), (aten.masked_fill, "mask")}
 # With half types, eager rounds a scalar to that type before it computes, except in these places.
 UNROUNDED_SCALARS = {
-    (aten.mul, 1),
-    (aten.div, 1),
-    (aten.pow, 1),
-    (aten.leaky_relu, 1),
-    (aten.leaky_relu_backward, 2),
-    (aten.threshold_backward, 2),
-    (aten.native_dropout_backward, 2),
+    (aten.mul, "other"),
+    (aten.div, "other"),
+    (aten.pow, "exponent"),
+    (aten.addcmul, "value"),
+    (aten.threshold_backward, "threshold"),
+    (aten.native_dropout_backward, "scale"),
+    *((x, "negative_slope") for x in (aten.leaky_relu, aten.leaky_relu_backward)),
+    *((x, y) for x in (aten.softplus, aten.softplus_backward) for y in ("beta", "threshold")),
+    *((x, y) for x in (aten.elu, aten.elu_backward) for y in ("alpha", "scale", "input_scale")),
 }
-COPIES = aten.clone, aten._to_copy
+
+
+def formula_of(packet: Any, arguments: Mapping[str, object]) -> str:
+    variants = (_VARIANTS.get((packet, *pair)) for pair in arguments.items())
+    return next(filter(None, variants), FORMULAS[packet])

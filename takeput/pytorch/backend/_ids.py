@@ -1,12 +1,12 @@
-"""Index vectors that are checked and grouped once, for all the kernels and layers that use them.
+"""Indices that are checked once for a graph's call, and grouped once for all kernels and layers.
 
-They are recognised by their contents. Graph breaks and self-loops give each layer a new tensor with
-the same ids, and a tensor can change without PyTorch knowing.
+A grouping is found again by its ids' contents. Graph breaks and self-loops give each layer a new
+tensor with the same ids, and a tensor can change without PyTorch knowing.
 """
 
 import ctypes
 from functools import cached_property
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -21,47 +21,19 @@ _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-class Ids:
-    """Holds a copy, so that a kernel can trust what was checked."""
-
-    def __init__(self, values: torch.Tensor) -> None:
-        self.values = values
-        self._low, self._high = map(int, torch.aminmax(values))
-        self._groupings: dict[int, Grouping] = {}
-        self._wrapped: dict[int, Ids] = {}
-
-    def below(self, limit: int, wraps: bool) -> "Ids | None":
-        """These ids as positions in `range(limit)`. None if one of them is not valid."""
-        if self._high >= limit or self._low < -limit * wraps:
-            return None
-        if self._low >= 0:
-            return self
-        if limit not in self._wrapped:
-            self._wrapped = {limit: Ids(self.values % limit)}
-        return self._wrapped[limit]
-
-    def grouping(self, count: int) -> "Grouping":
-        if (found := self._groupings.get(count)) is None:
-            found = Grouping(*run(spec.group, (self.values, count), ("strict",)))
-            self._groupings = dict([*self._groupings.items(), (count, found)][-2:])
-        return found
+class Grouping(NamedTuple):
+    order: torch.Tensor
+    offsets: torch.Tensor
 
 
-class Grouping:
-    def __init__(self, order: torch.Tensor, offsets: torch.Tensor) -> None:
-        self.order, self.offsets = order, offsets
-        self._others: WeakKeyDictionary[Ids, torch.Tensor] = WeakKeyDictionary()
-
-    def in_order(self, other: Ids) -> torch.Tensor:
-        if (found := self._others.get(other)) is None:
-            found = self._others[other] = take(
-                other.values, self.order, out=torch.empty_like(self.order)
-            )
-        return found
+class _Known(NamedTuple):
+    copy: torch.Tensor
+    groupings: dict[int, Grouping]  # by the number of groups
+    storage: StorageWeakRef  # and the address at which the ids were last seen
+    address: int
 
 
-# Oldest first, with the storage and the address at which each was last seen.
-_known: list[tuple[Ids, StorageWeakRef, int]] = []
+_known: list[_Known] = []  # oldest first
 
 
 def forget_groupings() -> None:
@@ -70,27 +42,66 @@ def forget_groupings() -> None:
 
 
 class Lookup:
-    """A node of the graph. It looks its vector up once a kernel needs it, and then only once."""
+    """A node of the graph. It looks at its ids once a kernel needs them, and then only once."""
 
-    def __init__(self, vector: torch.Tensor) -> None:
-        self._vector = vector
+    def __init__(self, ids: torch.Tensor) -> None:
+        self._ids, self._wrapped = ids, dict[int, Lookup]()
+        self._ordered: dict[torch.Tensor, torch.Tensor] = {}
 
     @cached_property
-    def ids(self) -> Ids:
+    def values(self) -> torch.Tensor:
+        return self._ids.contiguous().view(-1)
+
+    def below(self, limit: int, wraps: bool) -> "Lookup | None":
+        """These ids as positions in `range(limit)`. None if one of them is not valid."""
+        low, high = self._bounds
+        if high >= limit or low < -limit * wraps:
+            return None
+        if low < 0 and limit not in self._wrapped:
+            self._wrapped[limit] = Lookup(self.values % limit)
+        return self._wrapped[limit] if low < 0 else self
+
+    def part(self, name: str, count: int) -> torch.Tensor:
+        """The ids, or the order or the offsets of their `count` groups."""
+        if name == "ids":
+            return self.values
+        if (found := self._groupings.get(count)) is None:
+            found = Grouping(*run(spec.group, (self.values, count), ("strict",)))
+            for old in list(self._groupings)[:-1]:
+                self._groupings.pop(old, None)
+            self._groupings[count] = found
+        return found.order if name == "order" else found.offsets
+
+    def in_order(self, grouping: "Lookup", count: int) -> torch.Tensor:
+        """These ids, in the order of other ids' `count` groups."""
+        order = grouping.part("order", count)
+        if order not in self._ordered:
+            self._ordered[order] = take(self.values, order)
+        return self._ordered[order]
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        bounds = torch.aminmax(self.values)
+        return list(map(int, bounds)) if self.values.is_cpu else torch.stack(bounds).tolist()
+
+    @cached_property
+    def _groupings(self) -> dict[int, Grouping]:
         global _known
-        vector, known = self._vector, _known
-        values = vector.to(torch.int64).contiguous().view(-1)
-        found = next((x for x, _, _ in reversed(known) if _are_equal(x.values, values)), None)
-        address = vector.data_ptr()
-        others = [x for x in known if x[0] is not found and x[2] != address]
+        values, address, known = self.values, self._ids.data_ptr(), _known
+        found = next((x for x in reversed(known) if _are_equal(x.copy, values)), None)
+        others = [x for x in known if x is not found and x.address != address]
         if found is None:
-            found = Ids(values.clone() if values.data_ptr() == address else values)
             recent = others[-_MOST_ORPHANS:]
-            others = [x for x in others[:-_MOST_ORPHANS] if not x[1].expired()] + recent
-        _known = [*others, (found, StorageWeakRef(vector.untyped_storage()), address)][-_MOST_KEPT:]
-        return found
+            others = [x for x in others[:-_MOST_ORPHANS] if not x.storage.expired()] + recent
+        copy, groupings = found[:2] if found else (values.clone(), {})
+        latest = _Known(copy, groupings, StorageWeakRef(self._ids.untyped_storage()), address)
+        _known = [*others, latest][-_MOST_KEPT:]
+        return groupings
 
 
 def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
-    size = first.nbytes
-    return size == second.nbytes and not _compare(first.data_ptr(), second.data_ptr(), size)
+    if (first.shape, first.dtype, first.device) != (second.shape, second.dtype, second.device):
+        return False
+    if first.is_cpu:
+        return not _compare(first.data_ptr(), second.data_ptr(), first.nbytes)
+    return torch.equal(first, second)

@@ -7,6 +7,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 aten = torch.ops.aten
 _PRODUCTS = aten.mm.default, aten.addmm.default  # their results share memory with nothing
 _IN_PLACE = {aten.relu.default: aten.relu_.default, aten.add.Tensor: aten.add_.Tensor}
+OVERWRITING = *_IN_PLACE, aten.threshold_backward.default
 
 
 def overwrite_products(graph: Graph) -> None:

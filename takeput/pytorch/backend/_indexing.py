@@ -1,43 +1,59 @@
-"""Reads ATen's gathers and scatters of whole rows, however they are spelt."""
+"""Reads ATen's gathers and scatters, however they are spelt."""
 
-from collections.abc import Callable
-from math import inf, prod
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 import torch
+from sympy import sympify
 from torch.fx import Node
 
+from topi.spec.expressions import Number, Term, apply
+
 from ..private import is_mutating
-from ._row_ops import (
+from ._coordinates import Coordinates, as_term, flat
+from ._dense import dense_op
+from ._ops import (
     RESHAPES,
     DeclinedError,
     Index,
     Kind,
-    Reader,
-    RowOp,
+    Op,
     broadcast,
-    dense_op,
+    cast,
     is_aligned,
+    name_of,
     packet_of,
     require,
     require_broadcast,
     require_plain,
 )
-from ._shapes import FLOATS, Size, dtype_of, is_contiguous, shape_of, tensor_of
-from ._terms import Row, computed_in
+from ._shapes import (
+    FLOATS,
+    INDEX_TYPES,
+    Shape,
+    count_of,
+    dtype_of,
+    example,
+    is_contiguous,
+    shape_of,
+    tensor_of,
+)
+
+if TYPE_CHECKING:
+    from ._translate import Reader
 
 aten = torch.ops.aten
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
-_IDENTITIES = {"add": 0, "mul": 1, "max": -inf, "min": inf}
 _INDEXING_WORDS = "index", "gather", "scatter", "embedding", "take", "put", "segment"
 
 
 def is_indexing(node: Node) -> bool:
-    name = getattr(packet_of(node), "__name__", "")
-    return any(word in name.split("_") for word in _INDEXING_WORDS)
+    return bool(packet_of(node)) and any(x in name_of(node).split("_") for x in _INDEXING_WORDS)
 
 
-def read_graph(graph: torch.fx.Graph) -> tuple[dict[Node, RowOp], dict[Node, str]]:
+def read_graph(graph: torch.fx.Graph) -> tuple[dict[Node, Op], dict[Node, str]]:
     """The nodes that a kernel can compute, and why it cannot compute the others."""
     ops, declined = {}, {}
     writes = any(packet_of(node) and is_mutating(node.target) for node in graph.nodes)
@@ -50,159 +66,209 @@ def read_graph(graph: torch.fx.Graph) -> tuple[dict[Node, RowOp], dict[Node, str
     return ops, declined
 
 
-def _indexing_op(node: Node) -> RowOp:
+@dataclass(frozen=True)
+class Lookup:
+    """An index, and the axes of a selection along which its ids run."""
+
+    index: Index
+    axes: tuple[int, ...]
+    views: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The elements that a gather reads or a scatter writes."""
+
+    shape: Shape
+    places: tuple[int | Lookup, ...]  # for each axis of the array: one of ours, or an index
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        return [x for x in self.places if isinstance(x, Lookup)]
+
+    def subscripts(self, reader: "Reader", at: Coordinates) -> list[Term]:
+        shape = reader.sizes(self.shape)
+
+        def looked_up(lookup: Lookup) -> Term:
+            own = [[sequence[axis] for axis in lookup.axes] for sequence in (at, shape)]
+            return reader.index(lookup.index, flat(*own))
+
+        return [looked_up(x) if isinstance(x, Lookup) else as_term(at[x]) for x in self.places]
+
+    def chooses_slices(self, array: Shape) -> bool:
+        """Whether one index stands for neighbouring axes, and the other axes are taken whole."""
+        first, *others = self.lookups
+        axis, own = self.places.index(first), [x for x in self.places if isinstance(x, int)]
+        block = tuple(k for k in range(len(self.shape)) if k not in own)
+        is_whole = [self.shape[k] for k in own] == [*array[:axis], *array[axis + 1 :]]
+        runs = [k for k in block if self.shape[k] != 1] == list(first.axes)
+        return not others and is_whole and runs and block[:1] == (axis,)
+
+
+def _indexing_op(node: Node) -> Op:
     require_plain(node)
     require(dtype_of(node) in FLOATS and shape_of(node), "it gives no rows of floats")
     require(is_contiguous(node), "its result is not contiguous")
     return _READERS[packet_of(node)](node, *node.args, **node.kwargs)
 
 
-def _require_first_axis(node: Node, axis: int) -> None:
-    require(axis % len(shape_of(node)) == 0, f"it indexes axis {axis}, not the first")
-
-
-def _vector(index: Node) -> Node:
-    require(len(shape_of(index)) == 1, "its index is not a vector")
-    require(dtype_of(index) in (torch.int32, torch.int64), "its index is a mask")
-    return index
-
-
-def _only_vector(key: list[Node | None]) -> Node:
-    require(key[0] is not None and not any(key[1:]), "it indexes another axis than the first")
-    return _vector(key[0])
-
-
-def _along_rows(index: Node, table: Node) -> list[Node]:
-    """The views that repeat a vector along each row to make `index`, and then that vector."""
-    shape = shape_of(index)
-    require(shape[1:] == shape_of(table)[1:], "it indexes parts of rows")
-    chain = [index]
+def _lookup(index: Node, limit: Any, first_axis: int, wraps: bool = False) -> Lookup:
+    """Looks through the views that reshape an index or repeat it."""
+    require(dtype_of(index) in INDEX_TYPES, "its index is a mask")
+    shape, strides = shape_of(index), map(example, tensor_of(index).stride())
+    axes = [k for k, step in enumerate(strides) if step != 0 and shape[k] != 1]
+    chain, found = [index], 0
     while packet_of(chain[-1]) in (*RESHAPES, aten.expand):
-        source = chain[-1].all_input_nodes[0]
-        changes_rank = len(shape_of(source)) != len(shape_of(chain[-1]))
-        if shape_of(source)[:1] != shape[:1] or dtype_of(source) != dtype_of(index):
-            break
-        if changes_rank and packet_of(chain[-1]) is aten.expand:
+        if dtype_of(source := chain[-1].all_input_nodes[0]) != dtype_of(index):
             break
         chain.append(source)
-    require(prod(shape_of(chain[-1])[1:]) == 1, "each element has an index of its own")
-    return chain
+        found = len(chain) - 1 if count_of(source) == prod(shape[k] for k in axes) else found
+    axes = axes if found else [k for k, length in enumerate(shape) if length != 1]
+    own = tuple(first_axis + k for k in axes)
+    return Lookup(Index(chain[found], limit, wraps), own, tuple(chain[:found]))
 
 
-def _gather(table: Node, *chain: Node, wraps: bool = False) -> RowOp:
-    index = Index(chain[-1], shape_of(table)[0], wraps)
-    return RowOp(
-        Kind.GATHER,
-        shape_of(index.vector)[0],
-        lambda reader: reader.gathered(table, index),
-        whole=(table,),
-        index=index,
-        index_views=chain[:-1],
+def _by_key(array: Shape, key: Sequence[Node | None], wraps: bool) -> Selection:
+    """As NumPy indexes with arrays. Those that are apart put their axes first."""
+    given = {axis: x for axis, x in enumerate(key) if x is not None}
+    rank = max(len(shape_of(x)) for x in given.values())
+    padded = [(1,) * (rank - len(shape_of(x))) + shape_of(x) for x in given.values()]
+    block = tuple(
+        next((n for n in lengths if n != 1), lengths[0]) for lengths in zip(*padded, strict=True)
     )
+    start = min(given) if max(given) - min(given) < len(given) else 0
+    others = [axis for axis in range(len(array)) if axis not in given]
+    places: dict[int, int | Lookup] = {x: k + rank * (k >= start) for k, x in enumerate(others)}
+    for axis, index in given.items():
+        require_broadcast(shape_of(index), block)
+        places[axis] = _lookup(index, array[axis], start + rank - len(shape_of(index)), wraps)
+    lengths = [array[axis] for axis in others]
+    shape = (*lengths[:start], *map(sympify, block), *lengths[start:])
+    return Selection(shape, tuple(places[axis] for axis in range(len(array))))
+
+
+def _along(array: Node, axis: int, index: Node) -> Selection:
+    require(shape_of(array), "it indexes a scalar")
+    return _by_key(shape_of(array), [None] * (axis % len(shape_of(array))) + [index], False)
+
+
+def _by_element(array: Node, axis: int, index: Node) -> Selection:
+    own, shape = shape_of(array), shape_of(index)
+    require(own and len(own) == len(shape), "it indexes a scalar")
+    axis %= len(own)
+    fits = (
+        n == m or (n - m).is_nonpositive
+        for k, (n, m) in enumerate(zip(shape, own, strict=True))
+        if k != axis
+    )
+    require(all(fits), "its index is not known to fit")
+    places = (_lookup(index, own[k], 0) if k == axis else k for k in range(len(own)))
+    return Selection(shape, tuple(places))
+
+
+def _op(kind: Kind, selection: Selection, build: Any, **others: Any) -> Op:
+    lookups = selection.lookups
+    require(selection.shape, "it selects one element")
+    views = tuple(view for x in lookups for view in x.views)
+    indices = tuple(x.index for x in lookups)
+    return Op(kind, selection.shape[0], build, indices=indices, index_views=views, **others)
+
+
+def _gather(node: Node, table: Node, selection: Selection) -> Op:
+    require(count_of(node) == prod(selection.shape), "its shape is not known")
+
+    def build(reader: "Reader", at: Coordinates) -> Term:
+        own = reader.loops.reshaped(at, reader.shape(node), reader.sizes(selection.shape))
+        return reader.stored(table, selection.subscripts(reader, own))
+
+    return _op(Kind.GATHER, selection, build, whole=(table,))
 
 
 def _scatter(
     node: Node,
     base: Node | None,
     values: Node,
-    *chain: Node,
+    selection: Selection,
     reduce: str = "sum",
     include_self: bool = True,
     alpha: float = 1,
-    wraps: bool = False,
-) -> RowOp:
-    (limit, *row), dtype, combiner = shape_of(node), dtype_of(node), _COMBINERS[reduce]
-    shape: tuple[Size, ...] = (shape_of(chain[-1])[0], *row)
+    padding: int = -1,
+) -> Op:
+    dtype, combiner, shape = dtype_of(node), _COMBINERS[reduce], selection.shape
     require(tensor_of(values) is not None and not isinstance(alpha, Node), "it takes a number")
     require(dtype_of(values) == dtype, "its values have another type")
     # Only index_put, the one that wraps, broadcasts its values.
-    fits = len(shape_of(values)) <= len(shape) if wraps else shape_of(values) == shape
-    require(fits, "its values are not known to match its index")
-    require_broadcast(values, shape)
+    require(
+        selection.lookups[0].index.wraps or shape_of(values) == shape, "its values do not match"
+    )
+    require_broadcast(shape_of(values), shape)
 
-    def build(reader: Reader) -> Row:
-        update = broadcast(reader.updates(), values, shape).widened()
-        if alpha != 1:
-            update *= reader.terms.constant(alpha, dtype, shape[1:]).widened()
-        before = reader.row(base).widened() if base else update.like(0)
-        initial = before if include_self else update.like(_IDENTITIES[combiner])
-        total = reader.terms.add("scatter", update.dtype, shape[1:], [initial, update], combiner)
+    def update(reader: "Reader", at: Coordinates) -> Term:
+        value = reader.value(values, broadcast(at, reader.shape(values)))
+        return value if alpha == 1 else apply("multiply", value, cast(Number(float(alpha)), dtype))
+
+    def build(reader: "Reader", at: Coordinates) -> Term:
+        total = reader.scattered(node, combiner, selection, update, at)
+        needs_base = base and not (include_self and combiner == "add" and _is_zeros(base))
+        before = reader.value(base, at, not include_self) if base and needs_base else None
+        if before and include_self:
+            total = apply({"mul": "multiply"}.get(combiner, combiner), before, total)
         if reduce == "mean" or not include_self:
-            count = reader.terms.add("count", computed_in(dtype), shape[1:])
-            total = total / (count + include_self) if reduce == "mean" else total
-            total = total.where(count < 1, before)
-        return total.to(dtype)
+            count = reader.counted(node, selection, at)
+            divisor = apply("add", count, Number(int(include_self)))
+            total = apply("divide", total, divisor) if reduce == "mean" else total
+            total = apply("where", apply("less", count, Number(1)), before or Number(0.0), total)
+        if padding >= 0:
+            is_padding = apply("equal", as_term(at[0]), Number(padding))
+            total = apply("where", is_padding, Number(0.0), total)
+        return cast(total, dtype)
 
-    return RowOp(
+    return _op(
         Kind.SCATTER,
-        shape[0],
+        selection,
         build,
         rows=(base,) if base else (),
         whole=() if is_aligned(values, shape) else (values,),
         updates=(values,) if is_aligned(values, shape) else (),
-        index=Index(chain[-1], limit, wraps),
-        index_views=chain[:-1],
+        can_group=selection.chooses_slices(shape_of(node)),
     )
 
 
-def _index_select(node: Node, table: Node, axis: int, index: Node) -> RowOp:
-    _require_first_axis(node, axis)
-    require(shape_of(table), "it indexes a scalar")
-    return _gather(table, _vector(index))
+def _is_zeros(node: Node) -> bool:
+    return packet_of(node) is aten.zeros or (packet_of(node) is aten.full and node.args[1] == 0)
 
 
-def _gather_elements(node: Node, table: Node, axis: int, index: Node, **_: bool) -> RowOp:
-    _require_first_axis(node, axis)
-    require(shape_of(table), "it indexes a scalar")
-    return _gather(table, *_along_rows(index, table))
-
-
-def _index_add(
-    node: Node, base: Node, axis: int, index: Node, values: Node, **options: Any
-) -> RowOp:
-    _require_first_axis(node, axis)
-    return _scatter(node, base, values, _vector(index), **options)
-
-
-def _scatter_add(
-    node: Node, base: Node, axis: int, index: Node, values: Node, **options: Any
-) -> RowOp:
-    _require_first_axis(node, axis)
-    require(shape_of(index), "its index is a scalar")
-    return _scatter(node, base, values, *_along_rows(index, base), **options)
-
-
-def _with_reduce(reader: Callable[..., RowOp]) -> Callable[..., RowOp]:
-    def read(node: Node, *arguments: Any, **options: Any) -> RowOp:
-        require(arguments[-1] in _COMBINERS, "of its reduction")
-        return reader(node, *arguments[:-1], reduce=arguments[-1], **options)
+def _scatter_by(select: Callable[[Node, int, Node], Selection]) -> Callable[..., Op]:
+    def read(
+        node: Node, base: Node, axis: int, index: Node, values: Node, *how: Any, **options: Any
+    ) -> Op:
+        require(set(how) <= set(_COMBINERS), "of its reduction")
+        return _scatter(node, base, values, select(base, axis, index), *how, **options)
 
     return read
 
 
 def _index_put(
     node: Node, base: Node, key: list[Any], values: Node, accumulate: bool = False
-) -> RowOp:
+) -> Op:
     require(accumulate, "it replaces rows")
-    return _scatter(node, base, values, _only_vector(key), wraps=True)
+    return _scatter(node, base, values, _by_key(shape_of(base), key, True))
 
 
 def _embedding_backward(
     node: Node, grad: Node, index: Node, _: object, padding: object, by_frequency: bool
-) -> RowOp:
-    require(padding == -1 and not by_frequency, "it has a padding row, or scales by frequency")
-    return _scatter(node, None, grad, _vector(index))
+) -> Op:
+    require(isinstance(padding, int) and not by_frequency, "it scales by frequency")
+    return _scatter(node, None, grad, _along(node, 0, index), padding=padding)  # type: ignore[arg-type]
 
 
-_READERS: dict[Any, Callable[..., RowOp]] = {
-    aten.index_select: _index_select,
-    aten.gather: _gather_elements,
-    aten.index: lambda node, table, key: _gather(table, _only_vector(key), wraps=True),
-    aten.embedding: lambda node, table, index, *_: _gather(table, _vector(index)),
-    aten.index_add: _index_add,
-    aten.index_reduce: _with_reduce(_index_add),
-    aten.scatter_add: _scatter_add,
-    aten.scatter_reduce: _with_reduce(_scatter_add),
+_READERS: dict[Any, Callable[..., Op]] = {
+    aten.index_select: lambda node, x, *where: _gather(node, x, _along(x, *where)),
+    aten.gather: lambda node, x, axis, ids, *_, **__: _gather(node, x, _by_element(x, axis, ids)),
+    aten.index: lambda node, x, key: _gather(node, x, _by_key(shape_of(x), key, True)),
+    aten.embedding: lambda node, x, ids, *_: _gather(node, x, _along(x, 0, ids)),
+    **dict.fromkeys([aten.index_add, aten.index_reduce], _scatter_by(_along)),
+    **dict.fromkeys([aten.scatter_add, aten.scatter_reduce], _scatter_by(_by_element)),
     aten.index_put: _index_put,
     aten.embedding_dense_backward: _embedding_backward,
 }

@@ -7,10 +7,11 @@ from typing import Literal
 
 from torch.fx import Graph, Node
 
+from ._dense import is_costly
 from ._indexing import read_graph
-from ._prepare import is_on_edges
-from ._row_ops import Index, Kind, RowOp
-from ._shapes import Size, is_wide, shape_of
+from ._ops import Index, Kind, Op
+from ._prepare import is_gathered, is_on_edges
+from ._shapes import Size, count_of, elements, is_wide, shape_of
 
 MOST_NODES = 64  # in one expression, which bounds the time to compile it
 # How a kernel reads or writes a node. It reads the rows that a scatter starts from as "initial".
@@ -21,18 +22,46 @@ Level = Literal["row", "initial", "segment", "whole"]
 class Job:
     """The work of one kernel."""
 
-    ops: dict[Node, RowOp]  # all that it computes
+    ops: dict[Node, Op]  # all that it computes
     results: dict[Node, Level]
     reads: frozenset[tuple[Node, Level]]  # from memory
     length: Size
-    grouping: Index | None
+    grouping: Index | None  # that of its scatters, where they can have one
 
     def of_kind(self, *kinds: Kind) -> list[Node]:
         return [node for node, op in self.ops.items() if op.kind in kinds]
 
+    def groups(self, scatter: Node) -> bool:
+        return self.ops[scatter].can_group
+
     @cached_property
     def is_on_edges(self) -> bool:
-        return self.grouping is not None or any(map(is_on_edges, self.ops))
+        return bool(self.indices) or any(map(is_on_edges, self.ops))
+
+    @cached_property
+    def edges(self) -> Size:
+        """The number of ids of its longest index, or else of its rows."""
+        ids = max((x.ids for x in self.indices.values()), key=elements, default=None)
+        return self.length if ids is None else count_of(ids)
+
+    @cached_property
+    def indices(self) -> dict[tuple[Node, Size], Index]:
+        """By their ids and limits. Negative ids are valid only if they are for every use."""
+        found = [index for op in self.ops.values() for index in op.indices]
+        return {x[:2]: x for x in sorted(found, key=lambda x: not x.wraps)}
+
+    @cached_property
+    def reused(self) -> set[Node]:
+        """What it computes once, and reads in several places or through a broadcast."""
+
+        def reads(node: Node) -> int:
+            users = [(x, self.ops[x]) for x in node.users if x in self.ops]
+            return sum(
+                reads(x) + (count_of(x) != count_of(node)) if op.kind is Kind.FREE else 1
+                for x, op in users
+            )
+
+        return {node for node in self.ops if reads(node) > 1}
 
     @cached_property
     def is_wide(self) -> bool:
@@ -73,20 +102,21 @@ class Plan:
                 pending += _operands(self.ops[node], at) if found[item] else []
         return found
 
-    def _inlined(self, *roots: Node) -> dict[Node, RowOp]:
+    def _inlined(self, *roots: Node) -> dict[Node, Op]:
         return {x: self.ops[x] for (x, _), inlined in self._walk(roots, "row").items() if inlined}
 
-    def _grouping(self, node: Node) -> Index | None:
-        return next((x.index for x in self._inlined(node).values() if x.kind is Kind.SCATTER), None)
+    def _scattered_by(self, node: Node) -> tuple[Index, ...] | None:
+        scatters = (x for x in self._inlined(node).values() if x.kind is Kind.SCATTER)
+        return next((x.indices for x in scatters), None)
 
-    def _separate_operands(self, node: Node, op: RowOp) -> None:
+    def _separate_operands(self, node: Node, op: Op) -> None:
         """What follows a scatter in its kernel has a row for each segment, and gathers nothing."""
-        ends_kernel = op.kind in (Kind.SCATTER, Kind.TOTAL) or is_on_edges(node)
-        groupings = {x: self._grouping(x) for x in op.rows + op.updates}
+        ends_kernel = op.kind in (Kind.SCATTER, Kind.TOTAL) or is_gathered(node)
+        groupings = {x: self._scattered_by(x) for x in op.rows + op.updates}
         kept = next(filter(None, reversed(groupings.values())), None)
         for operand, grouping in groupings.items():
             is_gathered_base = (
-                op.kind is Kind.SCATTER and operand in op.rows and is_on_edges(operand)
+                op.kind is Kind.SCATTER and operand in op.rows and is_gathered(operand)
             )
             if is_gathered_base or (grouping and (ends_kernel or grouping != kept)):
                 self.stored |= {self._base(operand)} & self.ops.keys()
@@ -100,7 +130,7 @@ class Plan:
             else:
                 yield from self._consumers(user) if op.kind is Kind.FREE else [user]
 
-    def _must_store(self, node: Node, op: RowOp) -> bool:
+    def _must_store(self, node: Node, op: Op) -> bool:
         consumers, inlined = set(self._consumers(node)), self._inlined(node)
         if None in consumers or op.kind is Kind.TOTAL or len(inlined) > MOST_NODES:
             return True
@@ -111,7 +141,7 @@ class Plan:
         reads = [
             x for (x, at), inline in self._walk([node], "row").items() if at == "row" and not inline
         ]
-        return sum(map(is_wide, reads)) > 1
+        return sum(map(is_wide, reads)) + any(is_wide(x) and is_costly(x) for x in inlined) > 1
 
     def _job(self, node: Node) -> Job:
         op = self.ops[node]
@@ -125,7 +155,7 @@ class Plan:
             {node: "whole" if op.kind is Kind.TOTAL else level},
             frozenset(item for item, inlined in found.items() if not inlined),
             (scatters or [op])[0].length,
-            scatters[0].index if scatters else None,
+            next((x.indices[0] for x in scatters if x.can_group), None),
         )
 
     def _with(self, jobs: list[Job], last: Job) -> list[Job]:
@@ -182,7 +212,7 @@ class Plan:
         return replace(job, results={x: at for x, at in job.results.items() if is_read(x)})
 
 
-def _operands(op: RowOp, level: Level) -> list[tuple[Node, Level]]:
+def _operands(op: Op, level: Level) -> list[tuple[Node, Level]]:
     levels: list[tuple[tuple[Node, ...], Level]]
     levels = [
         (op.rows, "initial" if op.kind is Kind.SCATTER else level),

@@ -6,19 +6,25 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ._decompose import decompose
 from ._indexing import read_graph
-from ._row_ops import Kind, is_view, packet_of
-from ._shapes import Size, as_size, is_contiguous, is_on_cpu, tensor_of
+from ._ops import Kind, Op, is_view, packet_of
+from ._shapes import Size, as_size, is_contiguous, is_dense, shape_of, tensor_of
 
 aten = torch.ops.aten
-_ON_EDGES = "takeput_on_edges"
+_ON_EDGES, _GATHERED = "takeput_on_edges", "takeput_gathered"
 _FILLS = {aten.new_zeros: 0, aten.zeros_like: 0, aten.new_ones: 1, aten.ones_like: 1}
 Source = tuple[Node, int | None]  # a tensor and its axis, or an integer
 
 
 def is_on_edges(node: Node) -> bool:
-    """Whether it is computed row for row from a gather, and so may be computed more than once."""
+    """Whether it has a row for each id of an index, and so may be computed more than once."""
     return _ON_EDGES in node.meta
+
+
+def is_gathered(node: Node) -> bool:
+    """Whether it is computed row for row from a gather."""
+    return _GATHERED in node.meta
 
 
 def is_incoming_gradient(node: Node) -> bool:
@@ -37,6 +43,7 @@ def size_sources(nodes: Iterable[Node], fused: Container[Node]) -> dict[Size, So
 
 
 def prepare(graph: Graph) -> None:
+    decompose(graph, _edge_counts(read_graph(graph)[0]))
     ops, slices = read_graph(graph)[0], dict[Any, Node]()
     # A joint graph lists the incoming gradients first, but its forward pass cannot use them.
     sources = size_sources((x for x in graph.nodes if not is_incoming_gradient(x)), ops)
@@ -54,7 +61,7 @@ def prepare(graph: Graph) -> None:
         elif packet is aten.sym_size and node.args[0] in ops and as_size(value) in sources:
             if isinstance(earlier := size_node(value, node), Node):
                 node.replace_all_uses_with(earlier)
-        elif packet in _FILLS and is_on_cpu(node) and is_contiguous(node):
+        elif packet in _FILLS and is_dense(node) and is_contiguous(node):
             known = all(x.is_number or x in sources for x in map(as_size, value.shape))
             if (len(node.args) > 1 or known) and not node.kwargs.get("pin_memory"):
                 shape = (
@@ -74,10 +81,21 @@ def prepare(graph: Graph) -> None:
             for user in [x for x in node.users if x.op != "output"]:
                 user.replace_input_with(node, first)
     graph.eliminate_dead_code()
-    for node, op in read_graph(graph)[0].items():
-        passes_on = op.kind not in (Kind.SCATTER, Kind.TOTAL) and any(map(is_on_edges, op.rows))
-        if op.kind is Kind.GATHER or passes_on:
+    ops = read_graph(graph)[0]
+    counts = _edge_counts(ops)
+    for node, op in ops.items():
+        is_by_row = op.kind not in (Kind.SCATTER, Kind.TOTAL)
+        if op.kind is Kind.GATHER or (is_by_row and any(map(is_gathered, op.rows))):
+            node.meta[_GATHERED] = True
+        if is_gathered(node) or (is_by_row and op.length in counts):
             node.meta[_ON_EDGES] = True
+
+
+def _edge_counts(ops: dict[Node, Op]) -> set[Size]:
+    """The lengths of the index vectors, but for those that an indexed axis has too."""
+    indices = [x for op in ops.values() for x in op.indices]
+    counts = {shape[0] for x in indices if len(shape := shape_of(x.ids)) == 1}
+    return counts - {x.limit for x in indices}
 
 
 def _is_exposed(node: Node) -> bool:

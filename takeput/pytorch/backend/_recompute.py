@@ -1,5 +1,6 @@
 """Splits a joint graph so that the backward pass gathers again, and no row for an edge is saved."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -9,10 +10,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..private import tree_leaves
 from ._indexing import read_graph
+from ._ops import RESHAPES, Kind, is_view, packet_of
 from ._plan import MOST_NODES
 from ._prepare import is_on_edges
-from ._row_ops import RESHAPES, Kind, is_view, packet_of
-from ._shapes import example, is_wide, tensor_of
+from ._shapes import elements, example, is_wide, tensor_of
 
 aten = torch.ops.aten
 _WHOLE_VIEWS = *RESHAPES, aten.expand  # these show every element of their source
@@ -41,17 +42,9 @@ def _splice_results(module: GraphModule, start: int, removed: int, added: list[N
     module.recompile()
 
 
-def _recompute_in_backward(graph: Graph, result_count: int) -> list[Node]:
-    """Repeats cheap work on edges in the backward pass. Returns the snapshots that it reads.
-
-    The caller can write to an input or a result between the passes, and PyTorch does not notice a
-    write through `.data` or NumPy. So repeated work reads a copy, taken in the forward pass.
-    """
-    results = set(tree_leaves(graph.output_node().args)[:result_count])
-    ops, forward = read_graph(graph)[0], _forward_nodes(graph, results)
-    backward = [x for x in graph.nodes if x not in forward and x.op == "call_function"]
-    exposed = {_base(x) for x in (*graph.find_nodes(op="placeholder"), *results) if x}
-    saved_by_eager = {_whole(x) for node in backward for x in node.all_input_nodes}
+def repeatable(graph: Graph) -> Callable[[Node], tuple[frozenset[Node], frozenset[Node]]]:
+    """A function that says how a later pass gets a node's value."""
+    ops = read_graph(graph)[0]
 
     @cache
     def needs(node: Node) -> tuple[frozenset[Node], frozenset[Node]]:
@@ -68,6 +61,21 @@ def _recompute_in_backward(graph: Graph, result_count: int) -> list[Node]:
         reads = frozenset[Node]().union(*(x for _, x in parts))
         is_worth_it = len(nodes) <= MOST_NODES and sum(map(is_wide, reads)) <= 1
         return (nodes, reads) if is_free or is_worth_it else saved
+
+    return needs
+
+
+def _recompute_in_backward(graph: Graph, result_count: int) -> list[Node]:
+    """Repeats cheap work on edges in the backward pass. Returns the snapshots that it reads.
+
+    The caller can write to an input or a result between the passes, and PyTorch does not notice a
+    write through `.data` or NumPy. So repeated work reads a copy, taken in the forward pass.
+    """
+    results = set(tree_leaves(graph.output_node().args)[:result_count])
+    needs, forward = repeatable(graph), _forward_nodes(graph, results)
+    backward = [x for x in graph.nodes if x not in forward and x.op == "call_function"]
+    exposed = {_base(x) for x in (*graph.find_nodes(op="placeholder"), *results) if x}
+    saved_by_eager = {_whole(x) for node in backward for x in node.all_input_nodes}
 
     def needs_snapshot(node: Node) -> bool:
         if tensor_of(node) is None or _base(node) not in exposed or needs(_base(node))[0]:
@@ -134,5 +142,5 @@ def _forward_nodes(graph: Graph, results: set[Node]) -> set[Node]:
 
 def _shrinks(table: Node, rows: Node) -> bool:
     """Whether keeping the table, or a copy of it, would cost more than saving the rows."""
-    before, after = (example(tensor_of(x).shape[0]) for x in (table, rows))
-    return bool(before and after and before > after)
+    is_known = None not in map(example, (*tensor_of(table).shape, *tensor_of(rows).shape))
+    return is_known and elements(table) > elements(rows)

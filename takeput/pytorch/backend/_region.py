@@ -1,25 +1,29 @@
 """A fused region at run time: its kernel, or PyTorch's own operators where those are better."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 import sympy
 import torch
+from torch.fx import Node
 
-from schedules.rows import RowProgram
+from topi.spec.expressions import REGION
 
 from ... import runtime
+from ...arrays import run_unrecorded
+from .._holder import TORCH
+from .._types import type_name
 from ._ids import Lookup
 from ._log import log
-from ._shapes import Shape, Size
-from ._terms import computed_in
+from ._ops import Index
+from ._plan import Job
+from ._shapes import Shape, Size, dtype_of, tensor_of
+from ._translate import Ids, Translated, Translation
 
-WIDEST_ROW = 1 << 14  # elements. A kernel keeps a few rows on its stack.
 _MOST_WIDTHS = 4  # a size that takes more values than this is no model's width
-_MOST_BLOCKS, _BLOCK_ROWS = 256, 16
 _MOST_GROUPED = 2**31 - 1
 
 
@@ -38,120 +42,136 @@ class Limits:
         return width in seen
 
 
-class Check(NamedTuple):
-    """Of an index. Like `Array.rows`, `limit` is a position in a call's `lengths`."""
+class Signature(NamedTuple):
+    """What a region is called with. Its kernels are compiled for the widths, at any lengths."""
 
-    limit: int
-    wraps: bool
-
-
-class Array(NamedTuple):
-    rows: int | None  # None for an array of `shape` alone
-    shape: Shape
-    dtype: torch.dtype
+    shapes: Mapping[Node, Shape]  # of all that it reads or computes
+    lengths: Sequence[Size]
+    widths: Sequence[Size]
+    indices: Sequence[Index]
+    inputs: Sequence[Node]
 
 
-class Layout(NamedTuple):
-    """All that may depend on the widths of rows."""
+class _Kernel(NamedTuple):
+    translated: Translated
+    sizes: Callable[..., Any]  # from the lengths, to those of a call
+    sources: Sequence[tuple[str, int]]  # of each operand: a kind, and a number among that kind
+    is_split: Sequence[bool]  # whether the kernel writes a result in another shape than its own
 
-    program: RowProgram
-    operands: tuple[Array, ...]
-    results: tuple[Array, ...]
 
-
-@dataclass(eq=False)
 class Region:
-    __name__ = "fused_region"  # as a printed graph shows it
-
-    layout: Layout
-    checks: Sequence[Check]  # one for each lookup. A grouped program's own comes first.
-    indices: Sequence[int]  # the lookups that the kernel reads
-    symbols: Sequence[Size]
-    least_rows: int
-    limits: Limits
-    unfused: Callable[..., Sequence[torch.Tensor]]
-    _ready: dict[tuple[int, ...], tuple[Any, Layout] | None] = field(default_factory=dict)
+    def __init__(
+        self,
+        job: Job,
+        signature: Signature,
+        least_rows: int,
+        limits: Limits,
+        unfused: Callable[..., Sequence[torch.Tensor]],
+    ) -> None:
+        self.job, self.signature, self.least_rows = job, signature, max(least_rows, 1)
+        self.limits, self.unfused = limits, unfused
+        keys = [x[:2] for x in signature.indices]
+        self._grouping = keys.index(job.grouping[:2]) if job.grouping else 0
+        self._kernels: dict[tuple[int, ...], _Kernel | None] = {}
+        self.__name__ = "fused_region"  # as a printed graph shows it
 
     def __call__(
         self,
-        lengths: Sequence[int],
+        lengths: tuple[int, ...],
         widths: tuple[int, ...],
         lookups: Sequence[Lookup],
-        operands: Sequence[torch.Tensor],
         inputs: Sequence[Any],
     ) -> Sequence[torch.Tensor]:
-        """`lengths` starts with the number of rows. `inputs` are those of `unfused`."""
-        if lengths[0] >= max(self.least_rows, 1) and max(lengths) <= _MOST_GROUPED:
-            if widths not in self._ready:
-                self._ready[widths] = self._specialise(widths)
-            ready = self._ready[widths]
-            if ready and (results := self._launch(*ready, lengths, lookups, operands)):
+        """`inputs` are those of `unfused`."""
+        if 0 not in lengths and 0 not in widths:
+            if widths not in self._kernels:
+                self._kernels[widths] = self._specialise(widths)
+            kernel = self._kernels[widths]
+            if kernel and (results := self._launch(kernel, lengths, lookups, inputs)):
                 return results
         return self.unfused(*inputs)
 
-    def _specialise(self, widths: tuple[int, ...]) -> tuple[Any, Layout] | None:
-        values = dict(zip(self.symbols, widths, strict=True))
-        layout: Layout = _evaluate(self.layout, values)
-        fits = all(0 < term.size <= WIDEST_ROW for term in layout.program.terms)
-        if fits and all(self.limits.admit(*pair) for pair in values.items()):
-            return runtime.kernels.fused(layout.program), layout
-        log.info("left to PyTorch at widths %s: they keep changing, or are too large", widths)
-        return None
+    def _specialise(self, widths: tuple[int, ...]) -> _Kernel | None:
+        job, signature = self.job, self.signature
+        values = dict(zip(signature.widths, widths, strict=True))
+        if not all(self.limits.admit(*pair) for pair in values.items()):
+            log.info("left to PyTorch at widths %s, because they keep changing", widths)
+            return None
+        symbols = [sympy.Symbol(f"n{k}", integer=True) for k in range(len(signature.lengths))]
+        known = {size: sympy.Integer(width) for size, width in values.items()}
+        sizes = known | dict(zip(signature.lengths, symbols, strict=True))
+        translation = Translation(job, signature.shapes, sizes)
+        translated = translation.finished()
+        read = [x for x in translated.operands if isinstance(x, Node)]
+        numbers = [x for x in translated.operands if isinstance(x, sympy.Expr)]
+        needed = (
+            *translation.sized([job.edges]),
+            translation.sized([x.limit for x in signature.indices]),
+            tuple(prod(translation.sized(signature.shapes[x.ids])) for x in signature.indices),
+            tuple(translation.sized(signature.shapes[x]) for x in read),
+            tuple(translation.sized(signature.shapes[x]) for x in job.results),
+            translated.result_shapes,
+            tuple(numbers),
+        )
+        sources = [
+            (x.part, signature.indices.index(x.source))
+            if isinstance(x, Ids)
+            else ("input", signature.inputs.index(x))
+            if isinstance(x, Node)
+            else ("number", numbers.index(x))
+            for x in translated.operands
+        ]
+        is_split = [x != y for x, y in zip(needed[4], needed[5], strict=True)]
+        return _Kernel(translated, sympy.lambdify(symbols, needed, "math"), sources, is_split)
+
+    @cached_property
+    def _allocators(self) -> list[Callable[[Sequence[int]], torch.Tensor]]:
+        like = torch.empty(0, device=tensor_of(next(iter(self.job.results))).device)
+        return [TORCH.allocators(type_name(dtype_of(x)), like)[1] for x in self.job.results]
 
     def _launch(
         self,
-        kernel: Any,
-        layout: Layout,
+        kernel: _Kernel,
         lengths: Sequence[int],
         lookups: Sequence[Lookup],
-        operands: Sequence[torch.Tensor],
+        inputs: Sequence[Any],
     ) -> list[torch.Tensor] | None:
-        """None for an index out of range, so that the error is PyTorch's own."""
-        runtime.use_openmp_threads()
-        length, segments, program = lengths[0], 0, layout.program
-        found = [
-            x.ids.below(lengths[n], wraps)
-            for x, (n, wraps) in zip(lookups, self.checks, strict=True)
-        ]
-        ids = [x for x in found if x and x.values.numel() == length]
-        arrays = [x.resolve_neg().contiguous() for x in operands]
-        if len(ids) < len(found) or not all(
-            map(_is_as_traced, arrays, layout.operands, repeat(lengths))
-        ):
+        """None for too few rows, and for an index out of range, so that the error is PyTorch's."""
+        edges, limits, counts, shapes, own, written, numbers = kernel.sizes(*lengths)
+        if edges < self.least_rows or max((0, *limits, *counts)) > _MOST_GROUPED:
             return None
-        if program.is_grouped:
-            grouping = ids[0].grouping(segments := lengths[self.checks[0].limit])
-            indices = [
-                grouping.order,
-                grouping.offsets,
-                *(grouping.in_order(ids[k]) for k in self.indices),
-            ]
-        else:
-            indices = [ids[k].values for k in self.indices]
-        blocks = min((length + segments) // _BLOCK_ROWS + 1, _MOST_BLOCKS)
-        results = [
-            torch.empty((blocks, *shape), dtype=computed_in(dtype), device="cpu")
-            if rows is None
-            else torch.empty((lengths[rows], *shape), dtype=dtype, device="cpu")
-            for rows, shape, dtype in layout.results
+        runtime.use_openmp_threads()
+        pairs = zip(lookups, limits, self.signature.indices, strict=True)
+        checked: list[Any] = [lookup.below(limit, index.wraps) for lookup, limit, index in pairs]
+        if not all(x and x.values.numel() == n for x, n in zip(checked, counts, strict=True)):
+            return None
+        operands, wanted = [], iter(shapes)
+        for kind, k in kernel.sources:
+            if kind == "input":
+                if (tensor := _as_traced(inputs[k], next(wanted))) is None:
+                    return None
+                operands.append(tensor)
+            elif kind == "in order":
+                operands.append(
+                    checked[k].in_order(checked[self._grouping], limits[self._grouping])
+                )
+            else:
+                operands.append(
+                    numbers[k] if kind == "number" else checked[k].part(kind, limits[k])
+                )
+        results = [new(shape) for new, shape in zip(self._allocators, own, strict=True)]
+        targets = [
+            x.view(y) if z else x for x, y, z in zip(results, written, kernel.is_split, strict=True)
         ]
-        addresses = [x.data_ptr() for x in (*indices, *arrays, *results)]
-        kernel(length, segments, blocks, *(() if program.is_grouped else (0, 0)), *addresses)
-        return [
-            x.sum(0).to(array.dtype) if array.rows is None else x
-            for x, array in zip(results, layout.results, strict=True)
-        ]
+        attributes = kernel.translated.text, kernel.translated.arrays, len(results)
+        run_unrecorded(REGION, (*targets, *operands), attributes, targets[0])
+        return results
 
 
-def _is_as_traced(tensor: torch.Tensor, array: Array, lengths: Sequence[int]) -> bool:
-    """A custom operator may describe its result wrongly, and a zero tensor has no memory."""
-    count = prod(array.shape) * (1 if array.rows is None else lengths[array.rows])
-    return bool(tensor.dtype is array.dtype and tensor.numel() == count and tensor.data_ptr())
-
-
-def _evaluate(data: Any, values: dict[Size, int]) -> Any:
-    """Nested tuples, with an integer for each SymPy expression."""
-    if isinstance(data, tuple):
-        parts = (_evaluate(part, values) for part in data)
-        return data._make(parts) if hasattr(data, "_make") else tuple(parts)
-    return int(data.xreplace(values)) if isinstance(data, sympy.Expr) else data
+def _as_traced(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
+    """With dense rows. None for a wrongly described result, or a zero tensor with no memory."""
+    if tensor.shape != shape or not tensor.data_ptr():
+        return None
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    is_dense = tensor.is_contiguous() or tensor.stride(-1) <= 1
+    return (tensor if is_dense else tensor.contiguous()).resolve_neg()

@@ -1,25 +1,22 @@
 """Puts a call to a region in place of each job that is worth a kernel."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from operator import getitem
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..private import tree_leaves
 from ._choose import choose, least_rows
 from ._ids import Lookup
 from ._in_place import overwrite_products
 from ._indexing import is_indexing
 from ._log import log
+from ._ops import Index, Kind, name_of
 from ._plan import Job, Plan
 from ._prepare import size_sources
-from ._region import Limits, Region
-from ._row_ops import Kind, packet_of
-from ._shapes import Size
-from ._translate import Translation
+from ._region import Limits, Region, Signature
+from ._shapes import Shape, Size, shape_of, tensor_of
 
 
 def fuse(module: GraphModule, limits: Limits, title: str) -> tuple[GraphModule, int]:
@@ -30,7 +27,7 @@ def fuse(module: GraphModule, limits: Limits, title: str) -> tuple[GraphModule, 
         work = [node for node, op in job.ops.items() if op.kind is not Kind.FREE]
         work.sort(key=plan.places.__getitem__)
         if not (objection := objection or writer.accept(job)):
-            log.info("%s: fused %s", title, _names(work))
+            log.info("%s: fused %s, up to %s", title, _names(work), _ends(plan, job))
         elif any(map(is_indexing, work)):
             log.info("%s: left %s, because %s", title, _names(work), objection)
     for node, reason in plan.declined.items():
@@ -44,7 +41,19 @@ def fuse(module: GraphModule, limits: Limits, title: str) -> tuple[GraphModule, 
 
 
 def _names(nodes: Iterable[Node]) -> str:
-    return ", ".join(packet_of(node).__name__ for node in nodes)
+    return ", ".join(map(name_of, nodes))
+
+
+def _ends(plan: Plan, job: Job) -> str:
+    """The operators that read a job's results."""
+
+    def readers(node: Node) -> Iterator[Node]:
+        for user in node.users:
+            is_view = user in plan.ops and plan.ops[user].kind is Kind.FREE
+            yield from readers(user) if is_view else [user] * (user not in job.ops)
+
+    names = (name_of(x) for node in job.results for x in readers(node))
+    return ", ".join(dict.fromkeys(names))
 
 
 class _Writer:
@@ -52,7 +61,7 @@ class _Writer:
 
     def __init__(self, old: Graph, plan: Plan, limits: Limits) -> None:
         self.graph, self.plan, self.limits = Graph(), plan, limits
-        self.regions: dict[Node, tuple[Job, Translation, list[Size]]] = {}  # by the last result
+        self.regions: dict[Node, Region] = {}  # by the last result
         self.absorbed: set[Node] = set()
         self._sources = size_sources(old.nodes, plan.ops)
         self._last_results: dict[Node, Node] = {}
@@ -66,14 +75,18 @@ class _Writer:
 
     def accept(self, job: Job) -> str | None:
         """Returns the reason if the job cannot become a region."""
-        translation = Translation(job)
-        sizes = [x for x in tree_leaves(translation.layout) if isinstance(x, sympy.Expr)]
-        parts = [{x} if x in self._sources else x.free_symbols for x in sizes if not x.is_number]
-        symbols = sorted(set().union(*parts), key=str)
-        if not all(x.is_number or x in self._sources for x in (*translation.lengths, *symbols)):
+        unfused, inputs = self._unfused(job)
+        indices = list(job.indices.values())
+        tensors = [x for x in (*job.ops, *inputs) if tensor_of(x) is not None]
+        shapes = {x: shape_of(x) for x in tensors}
+        lengths, widths = self._lengths_and_widths(shapes, indices)
+        if not all(x.is_number or x in self._sources for x in (*lengths, *widths)):
             return "its sizes are not known before it runs"
+        signature = Signature(shapes, lengths, widths, indices, inputs)
         last = max(job.results, key=self.plan.places.__getitem__)
-        self.regions[last] = job, translation, symbols
+        self.regions[last] = Region(
+            job, signature, least_rows(job, self.limits), self.limits, unfused
+        )
         self._last_results |= dict.fromkeys(job.results, last)
         self.absorbed |= job.ops.keys()
         return None
@@ -81,31 +94,43 @@ class _Writer:
     def emit(self, node: Node) -> Node:
         if node not in self._copies:
             if node in self._last_results:
-                self._emit_region(*self.regions[self._last_results[node]])
+                self._emit_region(self.regions[self._last_results[node]])
             else:
                 self._copies[node] = self.graph.node_copy(node, self.emit)
         return self._copies[node]
 
-    def _emit_region(self, job: Job, translation: Translation, symbols: list[Size]) -> None:
-        unfused, inputs = self._unfused(job)
-        region = Region(
-            translation.layout,
-            translation.checks,
-            translation.indices,
-            symbols,
-            least_rows(job, self.limits),
-            self.limits,
-            unfused,
-        )
+    def _lengths_and_widths(
+        self, shapes: dict[Node, Shape], indices: list[Index]
+    ) -> tuple[list[Size], list[Size]]:
+        """A kernel serves every length of a first axis, an indexed axis and an index.
+
+        That holds for one that the graph has fixed too, unless it could also be a row's width.
+        """
+        indexed = [x.limit for x in indices] + [n for x in indices for n in shapes[x.ids]]
+        changing = [*(n for x in shapes.values() for n in x[:1]), *indexed]
+        inner = [n for x in shapes.values() for n in x[1:-1] if n not in indexed]
+        inner += [x[-1] for x in shapes.values() if len(x) > 1]
+        fixed = [n for n in changing if n.is_number and n != 1 and n not in inner]
+        lengths = dict.fromkeys([*fixed, *(x for size in changing for x in self._parts(size))])
+        widths = dict.fromkeys(x for size in inner for x in self._parts(size) if x not in lengths)
+        return list(lengths), list(widths)
+
+    def _parts(self, size: Size) -> list[Size]:
+        """The sizes that this one is made from, and that the graph can tell."""
+        if size.is_Mul or (size.is_Add and size not in self._sources):
+            return [part for x in size.args for part in self._parts(x)]
+        return [] if size.is_number else [size]
+
+    def _emit_region(self, region: Region) -> None:
+        signature = region.signature
         arguments = (
-            tuple(map(self._size, translation.lengths)),
-            tuple(map(self._size, symbols)),
-            tuple(self._lookup(index.vector) for index in translation.lookups),
-            tuple(self.emit(node) for node, _ in translation.operands),
-            tuple(map(self.emit, inputs)),
+            tuple(map(self._size, signature.lengths)),
+            tuple(map(self._size, signature.widths)),
+            tuple(self._lookup(index.ids) for index in signature.indices),
+            tuple(map(self.emit, signature.inputs)),
         )
         call = self.graph.call_function(region, arguments)
-        for place, node in enumerate(job.results):
+        for place, node in enumerate(region.job.results):
             self._copies[node] = self.graph.call_function(getitem, (call, place))
 
     def _size(self, size: Size) -> Any:
@@ -115,18 +140,18 @@ class _Writer:
         source = self.emit(node)
         return source if axis is None else self.graph.call_method("size", (source, axis))
 
-    def _lookup(self, vector: Node) -> Node:
-        if vector not in self._lookups:
-            self._lookups[vector] = self.graph.call_function(Lookup, (self.emit(vector),))
-        return self._lookups[vector]
+    def _lookup(self, ids: Node) -> Node:
+        if ids not in self._lookups:
+            self._lookups[ids] = self.graph.call_function(Lookup, (self.emit(ids),))
+        return self._lookups[ids]
 
     def _unfused(self, job: Job) -> tuple[Any, list[Node]]:
         """A function that runs the job's own nodes, and what it takes."""
         nodes = {x for node, op in job.ops.items() for x in (node, *op.index_views)}
         ordered, graph = sorted(nodes, key=self.plan.places.__getitem__), Graph()
-        inputs = list(
-            dict.fromkeys(x for node in ordered for x in node.all_input_nodes if x not in nodes)
-        )
+        tables = [job.ops[x].whole[0] for x in job.of_kind(Kind.GATHER)]
+        outside = [x for node in ordered for x in node.all_input_nodes if x not in nodes]
+        inputs = list(dict.fromkeys([*outside, *tables]))
         copies = {node: graph.placeholder(node.name) for node in inputs}
         for node in ordered:
             copies[node] = graph.node_copy(node, copies.__getitem__)

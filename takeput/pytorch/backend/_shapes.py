@@ -10,7 +10,8 @@ from torch.fx import Node
 Size = Any  # a SymPy expression
 Shape = tuple[Size, ...]
 FLOATS = torch.float32, torch.float64, torch.float16, torch.bfloat16
-_WIDE_ELEMENTS = 16  # a cache line of float32
+INDEX_TYPES = torch.int32, torch.int64
+WIDE_ELEMENTS = 16  # a cache line of float32
 
 
 def as_size(length: int | torch.SymInt) -> Size:
@@ -27,20 +28,30 @@ def shape_of(node: Node) -> Shape:
     return tuple(map(as_size, tensor_of(node).shape))
 
 
+def count_of(node: Node) -> Size:
+    return prod(shape_of(node), start=sympy.Integer(1))
+
+
 def dtype_of(node: Node) -> torch.dtype:
     return tensor_of(node).dtype
 
 
-def is_on_cpu(node: object) -> bool:
+def computed_in(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def is_dense(node: object) -> bool:
+    """Whether it is a tensor that our kernels can read."""
     tensor = tensor_of(node)
-    return tensor is not None and tensor.device.type == "cpu" and tensor.layout == torch.strided
+    is_strided = tensor is not None and tensor.layout == torch.strided
+    return is_strided and tensor.device.type in ("cpu", "cuda")
 
 
 def is_contiguous(node: Node) -> bool:
     """Of a new tensor. The order of its axes is the same at any lengths, so the examples tell."""
     tensor = tensor_of(node)
     shape, strides = [example(n) or 2 for n in tensor.shape], list(map(example, tensor.stride()))
-    return all(n == 1 or strides[k] == prod(shape[k + 1 :]) for k, n in enumerate(shape))
+    return all(n == 1 or strides[k] in (None, prod(shape[k + 1 :])) for k, n in enumerate(shape))
 
 
 def example(length: int | torch.SymInt) -> int | None:
@@ -48,9 +59,14 @@ def example(length: int | torch.SymInt) -> int | None:
     return length.node.hint if isinstance(length, torch.SymInt) else length
 
 
+def elements(node: Node) -> int:
+    """How many it had when the graph was traced."""
+    return prod(example(length) or 1 for length in tensor_of(node).shape)
+
+
 def row_elements(node: Node) -> int:
     return prod(example(length) or 1 for length in tensor_of(node).shape[1:])
 
 
 def is_wide(node: Node) -> bool:
-    return row_elements(node) >= _WIDE_ELEMENTS
+    return row_elements(node) >= WIDE_ELEMENTS

@@ -1,80 +1,330 @@
-"""From a job to the program of its kernel, and the list of what that is given."""
+"""From a job to the text of its expression, once the widths of its rows are known."""
 
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from itertools import islice
+from math import prod
+from typing import NamedTuple
 
+import sympy
+import torch
 from torch.fx import Node
 
-from schedules.rows import BLOCK_TOTALS, Output, Place, RowProgram
+from topi.spec.expressions import Declared, Element, Line, Name, Number, Term, apply, walk
 
+from .._types import type_name
+from ._coordinates import Coordinate, Coordinates, Loops, SplitLoopError, as_term, flat
+from ._indexing import Selection
+from ._ops import Build, Index, Kind, cast
 from ._plan import Job
-from ._region import Array, Check, Layout
-from ._row_ops import Index
-from ._shapes import Shape, Size, dtype_of, shape_of
-from ._terms import Row, Terms
+from ._shapes import Shape, Size, computed_in, dtype_of, tensor_of
 
-T = TypeVar("T")
+_LONGEST_REPEATED = 8  # terms. A longer value that is used twice gets a line of its own
+_DEEPEST = 60  # terms of a value, past which it gets a line anyway
 
 
-def _number(known: list[T], item: T) -> int:
-    if item not in known:
-        known.append(item)
-    return known.index(item)
+class Ids(NamedTuple):
+    """An operand that is made from an index: its checked `ids`, or a part of their grouping.
+
+    The parts are `order` and `offsets`. As `starts`, the offsets are an ordinary array.
+    `in order` is the ids in the order of the job's grouping.
+    """
+
+    source: Index
+    part: str
+
+
+class Translated(NamedTuple):
+    text: str
+    arrays: tuple[Declared, ...]
+    operands: tuple[Node | Ids | Size, ...]  # what is passed for each array after the results
+    result_shapes: tuple[Shape, ...]  # in which an axis may have been split
+
+
+class _Array(NamedTuple):
+    name: str
+    shape: Shape
+
+
+class _Nest:
+    """The loops of one line over a shape. An axis may be split among several of them."""
+
+    def __init__(self, shape: Shape, whole_axes: Collection[int]) -> None:
+        self._parts, self._whole_axes = [[length] for length in shape], whole_axes
+
+    def settled(self, owner: "Translation", build: Callable[["Reader", Coordinates], Line]) -> Line:
+        """Splits loops until `build` is content."""
+        while True:
+            lengths = {x: n for axis in self.axes for x, n in axis.items()}
+            free = (
+                x for k, axis in enumerate(self.axes) if k not in self._whole_axes for x in axis
+            )
+            at = [
+                flat([n - 1 if n == 1 else x for x, n in axis.items()], [*axis.values()])
+                for axis in self.axes
+            ]
+            try:
+                return build(Reader(owner, Loops(lengths, frozenset(free))), at)
+            except SplitLoopError as split:
+                axis = next(k for k, own in enumerate(self.axes) if split.index in own)
+                place, inner = list(self.axes[axis]).index(split.index), sympy.Integer(split.inner)
+                self._parts[axis][place : place + 1] = lengths[split.index] / inner, inner
+
+    @property
+    def axes(self) -> list[dict[sympy.Symbol, Size]]:
+        return [
+            {sympy.Symbol(f"i{axis}{chr(97 + k)}", integer=True): n for k, n in enumerate(parts)}
+            for axis, parts in enumerate(self._parts)
+        ]
+
+    def loops(self, axes: Iterable[int]) -> dict[sympy.Symbol, Size]:
+        return {x: n for axis in axes for x, n in self.axes[axis].items()}
 
 
 class Translation:
-    def __init__(self, job: Job) -> None:
-        self.job, self.terms = job, Terms()
-        self.lengths: list[Size] = [job.length]
-        self.lookups: list[Index] = [job.grouping] if job.grouping else []
-        self.indices: list[int] = []
-        self.operands: list[tuple[Node, Array]] = []
-        self.rows: dict[tuple[Node, Place], Row] = {}
-        outputs, results = [], []
-        for node, level in job.results.items():
-            row = _Reader(self, self.terms, "segment" if level == "segment" else "row").row(node)
-            outputs.append(Output(row.number, BLOCK_TOTALS if level == "whole" else level))
-            results.append(self.array(node, is_shared=level == "whole"))
-        self.checks = [Check(_number(self.lengths, x.limit), x.wraps) for x in self.lookups]
-        counts = len(self.operands), len(self.indices)
-        program = RowProgram(tuple(self.terms.numbers), tuple(outputs), *counts, bool(job.grouping))
-        self.layout = Layout(program, tuple(x for _, x in self.operands), tuple(results))
+    """`sizes` has a number for each width of the job, and a symbol for each of its lengths."""
 
-    def array(self, node: Node, is_shared: bool) -> Array:
-        shape: Shape = shape_of(node)
-        if is_shared:
-            return Array(None, shape, dtype_of(node))
-        return Array(_number(self.lengths, shape[0]), shape[1:], dtype_of(node))
+    def __init__(self, job: Job, shapes: Mapping[Node, Shape], sizes: Mapping[Size, Size]) -> None:
+        self.job, self.shapes, self.sizes = job, shapes, sizes
+        self.rows: list[str] = []
+        self.declared: dict[str, Declared] = {}
+        self.operands: dict[str, Node | Ids | Size] = {}
+        self.arrays: dict[object, _Array] = {}
+        self.numbers: set[str] = set()  # the names that the text uses
+        self.length_names: dict[Size, str] = {}
 
-    def load(self, node: Node, place: Place) -> Row:
-        array = self.array(node, place == "shared")
-        number = _number(self.operands, (node, array))
-        return self.terms.add("load", array.dtype, array.shape, (), number, place)
+    def finished(self) -> Translated:
+        targets = list(map(self.line_of, self.job.results))
+        results, shapes = [x.name for x in targets], tuple(x.shape for x in targets)
+        self._add_ids_in_order()
+        given = {n for name in (*results, *self.operands) for n in self.declared[name].shape or ()}
+        used = {x: str(x) for x in self.sizes.values() if str(x) in self.numbers}
+        for size, name in (self.length_names | used).items():
+            if size in used or name not in given:
+                self.declared[name], self.operands[name] = Declared(name, "int64", None), size
+        names = dict.fromkeys([*results, *self.operands, *self.declared])
+        arrays = tuple(self.declared[name] for name in names)
+        return Translated("\n".join(self.rows), arrays, tuple(self.operands.values()), shapes)
+
+    def sized(self, shape: Sequence[Size]) -> Shape:
+        return tuple(map(self._size, shape))
+
+    def operand(
+        self, source: Node | Ids, dtype: torch.dtype, shape: Shape, name: str = ""
+    ) -> _Array:
+        if source not in self.arrays:
+            array = self.arrays[source] = self.declare(name or f"x{len(self.arrays)}", dtype, shape)
+            self.operands[array.name] = source
+        return self.arrays[source]
+
+    def ids(self, index: Index, part: str = "ids") -> _Array:
+        """The parts of a grouping have the name of their ids, and a suffix."""
+        index = self.job.indices[index.ids, index.limit]
+        count = sympy.sympify(prod(self.sized(self.shapes[index.ids])))
+        count = self._size(index.limit) + 1 if part in ("offsets", "starts") else count
+        name = f"{self.ids(index).name}.{part}" if part in ("offsets", "order") else ""
+        is_given = part in ("ids", "in order")
+        return self.operand(
+            Ids(index, part), dtype_of(index.ids) if is_given else torch.int64, (count,), name
+        )
+
+    def declare(self, name: str, dtype: torch.dtype, shape: Shape) -> _Array:
+        lengths = tuple(int(n) if n.is_number else self._length_name(n) for n in shape)
+        self.declared[name] = Declared(name, type_name(dtype), lengths)
+        return _Array(name, shape)
+
+    def line_of(self, node: Node) -> _Array:
+        """The array that a line of its own computes a node into."""
+        if node not in self.arrays:
+            build, shape = self.job.ops[node].build, self.sized(self.shapes[node])
+            dtype = dtype_of(node) if node in self.job.results else computed_in(dtype_of(node))
+            self.total(node, dtype, "update", shape, (), build)
+        return self.arrays[node]
+
+    def total(
+        self,
+        key: object,
+        dtype: torch.dtype,
+        combiner: str,
+        shape: Shape,
+        axes: Collection[int],
+        term: Build,
+    ) -> _Array:
+        """The array in which a line combines `term` along some `axes` of a shape."""
+        nest, kept = _Nest(shape, [0]), [k for k in range(len(shape)) if k not in axes]
+        line = nest.settled(
+            self, lambda reader, at: Line(Element("", ()), combiner, term(reader, at))
+        )
+        own = nest.loops(kept)
+        return self.emit(
+            key, dtype, tuple(own.values()), map(as_term, own), line, nest.loops(range(len(shape)))
+        )
+
+    def emit(
+        self,
+        key: object,
+        dtype: torch.dtype,
+        shape: Shape,
+        subscripts: Iterable[Term],
+        line: Line,
+        loops: Mapping[sympy.Symbol, Size],
+    ) -> _Array:
+        array = self.arrays[key] = self.declare(f"t{len(self.rows)}", dtype, shape)
+        line = Line(Element(array.name, tuple(subscripts)), line.combiner, line.value)
+        self.numbers |= {x.name for x in walk(*line.terms) if isinstance(x, Name)}
+        ranges = [
+            self.declare(f"range_{self._length_name(n)}", torch.bool, (n,)) for n in loops.values()
+        ]
+        grid = ", ".join(f"{x.name}.shape[0]" for x in ranges)
+        self.rows.append(
+            f"for {', '.join(map(str, loops))} in grid({grid}): {line}" if loops else str(line)
+        )
+        return array
+
+    def _add_ids_in_order(self) -> None:
+        """A CPU's pass reads these in place of the ids that it would meet in no order."""
+        grouping, sources = self.job.grouping, self.operands.items()
+        if grouping is None or not tensor_of(grouping.ids).is_cpu:
+            return
+        own = self.ids(grouping)
+        for name, source in [x for x in sources if isinstance(x[1], Ids) and x[1].part == "ids"]:
+            assert isinstance(source, Ids)
+            if name != own.name and self.arrays[source].shape == own.shape:
+                copy = self.ids(source.source, "in order").name
+                self.declared[copy] = self.declared[copy]._replace(copy_of=name)
+
+    def _size(self, size: Size) -> Size:
+        size = sympy.sympify(size)
+        if size in self.sizes:
+            return self.sizes[size]
+        parts = [x if x.is_number else self._size(x) for x in size.args]
+        return size.func(*parts) if parts else size
+
+    def _length_name(self, length: Size) -> str:
+        if length.is_number:
+            return str(length)
+        name = str(length) if length.is_Symbol else f"m{len(self.length_names)}"
+        return self.length_names.setdefault(length, name)
 
 
 @dataclass(frozen=True)
-class _Reader:
-    translation: Translation
-    terms: Terms
-    place: Place
+class Reader:
+    """Reads the nodes of a job at the turns of one line."""
 
-    def row(self, node: Node) -> Row:
-        rows, op = self.translation.rows, self.translation.job.ops.get(node)
-        if (key := (node, self.place)) not in rows:
-            rows[key] = op.build(self) if op else self.translation.load(node, self.place)
-        return rows[key]
+    _owner: Translation
+    loops: Loops
+    _is_repeated: bool = False  # whether the view in hand is read more than once
 
-    def shared(self, node: Node) -> Row:
-        return self.translation.load(node, "shared")
+    def sizes(self, shape: Sequence[Size]) -> Shape:
+        return self._owner.sized(shape)
 
-    def gathered(self, table: Node, index: Index) -> Row:
-        translation, grouping = self.translation, self.translation.job.grouping
-        lookup = _number(translation.lookups, index)
-        if grouping and grouping.vector is index.vector:  # noqa: SIM102
-            # Negative ids would wrap to different rows of tables of different lengths.
-            if index.limit == grouping.limit or not (index.wraps and grouping.wraps):
-                return translation.load(table, "segment")
-        return translation.load(table, _number(translation.indices, lookup))
+    def shape(self, node: Node) -> Shape:
+        return self.sizes(self._owner.shapes[node])
 
-    def updates(self) -> "_Reader":
-        return replace(self, place="row")
+    def value(self, node: Node, at: Coordinates, is_repeated: bool = False) -> Term:
+        """`is_repeated` says that the reader would otherwise compute an element more than once."""
+        owner, op = self._owner, self._owner.job.ops.get(node)
+        if op is None:
+            return self.stored(node, map(as_term, at))
+        is_cheap = op.kind in (Kind.FREE, Kind.GATHER) and node not in owner.job.results
+        if is_cheap or (node not in owner.arrays and node not in owner.job.results):
+            is_repeated |= self._is_repeated
+            term = op.build(replace(self, _is_repeated=is_repeated and op.kind is Kind.FREE), at)
+            longest = _LONGEST_REPEATED if is_repeated or node in owner.job.reused else _DEEPEST
+            if is_cheap or not any(islice(_steps(term), longest, None)):
+                return term
+        return self._element(owner.line_of(node), self.shape(node), at)
+
+    def value_as(
+        self, node: Node, at: Coordinates, dtype: torch.dtype, is_repeated: bool = False
+    ) -> Term:
+        value = self.value(node, at, is_repeated)
+        return value if dtype_of(node) == dtype else cast(value, dtype)
+
+    def stored(self, node: Node, subscripts: Iterable[Term]) -> Term:
+        array = self._owner.operand(node, dtype_of(node), self.shape(node))
+        return Element(array.name, tuple(subscripts))
+
+    def index(self, index: Index, place: Coordinate) -> Term:
+        return Element(self._owner.ids(index).name, (as_term(place),))
+
+    def reduced(
+        self,
+        node: Node,
+        combiner: str,
+        shape: Shape,
+        axes: Collection[int],
+        term: Build,
+        at: Coordinates,
+    ) -> Term:
+        """`term` over some `axes` of a shape, at the coordinates `at` in the others."""
+        owner, key = self._owner, (node, "total")
+        if key not in owner.arrays:
+            owner.total(key, computed_in(dtype_of(node)), combiner, shape, axes, term)
+        kept = tuple(n for axis, n in enumerate(shape) if axis not in axes)
+        return self._element(owner.arrays[key], kept, at)
+
+    def scattered(
+        self, node: Node, combiner: str, selection: Selection, update: Build, at: Coordinates
+    ) -> Term:
+        """All that a scatter combines into one element."""
+        dtype = computed_in(dtype_of(node))
+        return self._scattered((node, "total"), dtype, combiner, selection, update, at)
+
+    def counted(self, node: Node, selection: Selection, at: Coordinates) -> Term:
+        """How many updates a scatter has for one element."""
+        if not self._owner.job.groups(node):
+            one: Build = lambda *_: Number(1)  # noqa: E731
+            return self._scattered((node, "count"), torch.int64, "add", selection, one, at)
+        (lookup,) = selection.lookups
+        group, offsets = at[selection.places.index(lookup)], self._owner.ids(lookup.index, "starts")
+        return apply("subtract", *(Element(offsets.name, (as_term(group + k),)) for k in (1, 0)))
+
+    def _scattered(
+        self,
+        key: tuple[Node, str],
+        dtype: torch.dtype,
+        combiner: str,
+        selection: Selection,
+        update: Build,
+        at: Coordinates,
+    ) -> Term:
+        owner, node = self._owner, key[0]
+        shape, own = self.shape(node), self.sizes(selection.shape)
+        if key not in owner.arrays and owner.job.groups(node):
+            (lookup,) = selection.lookups
+            axis, ids = selection.places.index(lookup), owner.ids(lookup.index)
+            owner.ids(lookup.index, "offsets"), owner.ids(lookup.index, "order")
+            joined = (*shape[:axis], *ids.shape, *shape[axis + 1 :])  # one loop for all the ids
+            nest = _Nest(joined, range(axis + 1))
+            line = nest.settled(
+                owner,
+                lambda x, here: Line(
+                    Element("", ()), combiner, update(x, x.loops.reshaped(here, joined, own))
+                ),
+            )
+            loops = nest.loops(range(len(joined)))
+            lengths, subscripts = list(loops.values()), list(map(as_term, loops))
+            lengths[axis], subscripts[axis] = shape[axis], Element(ids.name, (subscripts[axis],))
+            owner.emit(key, dtype, tuple(lengths), subscripts, line, loops)
+        elif key not in owner.arrays:
+            nest = _Nest(own, range(len(own)))
+            line = nest.settled(
+                owner,
+                lambda x, here: Line(
+                    Element("", tuple(selection.subscripts(x, here))), combiner, update(x, here)
+                ),
+            )
+            owner.emit(key, dtype, shape, line.target.subscripts, line, nest.loops(range(len(own))))
+        return self._element(owner.arrays[key], shape, at)
+
+    def _element(self, array: _Array, shape: Shape, at: Coordinates) -> Term:
+        return Element(array.name, tuple(map(as_term, self.loops.reshaped(at, shape, array.shape))))
+
+
+def _steps(term: Term) -> Iterable[Term]:
+    """The arithmetic in a value, without its loads."""
+    if hasattr(term, "function"):
+        yield term
+        for argument in term.arguments:  # type: ignore[union-attr]
+            yield from _steps(argument)

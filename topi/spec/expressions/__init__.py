@@ -4,8 +4,10 @@ from ._batch import with_batch
 from ._derivative import Changes, changes_of
 from ._front import Expression, derivatives_as_text, ranges_as_text
 from ._inline import inlined_lines
+from ._parse import parse_term
 from ._plan import Nests, expression
 from ._program import Listing, bind
+from ._region import REGION, Declared, Region
 from ._terms import (
     COMPARISONS,
     FLOAT_TYPES,
@@ -16,9 +18,11 @@ from ._terms import (
     Number,
     Term,
     always_evaluated,
+    apply,
     as_choice,
     children,
     divides,
+    rewritten,
     walk,
 )
 from ._types import NUMBER_TYPES
@@ -27,8 +31,10 @@ __all__ = [
     "COMPARISONS",
     "FLOAT_TYPES",
     "NUMBER_TYPES",
+    "REGION",
     "Apply",
     "Changes",
+    "Declared",
     "Element",
     "Expression",
     "Line",
@@ -36,8 +42,10 @@ __all__ = [
     "Name",
     "Nests",
     "Number",
+    "Region",
     "Term",
     "always_evaluated",
+    "apply",
     "as_choice",
     "bind",
     "changes_of",
@@ -46,7 +54,9 @@ __all__ = [
     "divides",
     "expression",
     "inlined_lines",
+    "parse_term",
     "ranges_as_text",
+    "rewritten",
     "walk",
     "with_batch",
 ]

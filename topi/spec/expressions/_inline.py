@@ -35,7 +35,8 @@ def inlined_lines(plan: Nests) -> list[Line]:
 
 def _can_move(plan: Nests, lines: list[Line], at: int) -> bool:
     line, later, name = lines[at], lines[at + 1 :], lines[at].target.name
-    is_only_write = name not in plan.operands and sum(x.target.name == name for x in lines) == 1
+    is_temporary = name not in plan.operands and name not in plan.program.results
+    is_only_write = is_temporary and sum(x.target.name == name for x in lines) == 1
     if not (is_only_write and line.is_pointwise and line.combiner in ("update", "add")):
         return False
     sources, dtype = {x.name for x in line.reads}, plan.types.dtypes[name]

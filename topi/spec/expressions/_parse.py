@@ -38,7 +38,7 @@ LIMITS = Limits(characters=10_000, lines=64, nesting=100, nested_subscripts=8, l
 GENERATED_LIMITS = Limits(1_000_000, 10_000, 180, 10, 48)
 _ARGUMENT_COUNTS = dict.fromkeys(("abs", "int", "floor", *REAL_FUNCTIONS), 1) | {"min": 2, "max": 2}
 # `exists` is whether the mode keeps a term, and `number` gives an element a number's weak type.
-_GENERATED_COUNTS = dict.fromkeys(("exists", "number", *FLOAT_TYPES), 1) | {"where": 3}
+_GENERATED_COUNTS = dict.fromkeys(("exists", "number", "log1p", *FLOAT_TYPES), 1) | {"where": 3}
 _KEEP_INTEGERS = "add subtract multiply floor_divide remainder negative abs min max if".split()  # noqa: SIM905
 _STATEMENTS = "=, +=, *=, t = max(t, v) or t = min(t, v)"
 

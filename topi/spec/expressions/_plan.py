@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 from .._checks import Checks
 from .._operator import Data, OperandList, Operator
@@ -23,6 +23,8 @@ class Nests(Plan):
     operands: Mapping[str, Any]
     shapes: Mapping[str, Shape]  # of the arrays and the targets
     types: Types
+
+    is_trusted: ClassVar[bool] = False  # its subscripts are known to be in range
 
     @property
     def results(self) -> tuple[Result, ...]:
@@ -54,7 +56,7 @@ def expression(
         for word, x in operands.items()
         if "." not in word or word.endswith(".like")
     )
-    plan = Nests(program, mode, operands, shapes, _types(program, dtypes))
+    plan = Nests(program, mode, operands, shapes, types_of(program, dtypes))
     for line in program.lines:
         _check_ranges(check, plan, line)
     for word in operands:
@@ -64,7 +66,7 @@ def expression(
 
 
 @lru_cache(1024)
-def _types(program: Listing, dtypes: tuple[tuple[str, str], ...]) -> Types:
+def types_of(program: Listing, dtypes: tuple[tuple[str, str], ...]) -> Types:
     return infer(program, dict(dtypes))
 
 

@@ -25,6 +25,7 @@ class Listing:
     operands: tuple[str, ...]
     lines: tuple[Line, ...]
     left_out: Mapping[str, tuple[AxisOf, ...]]  # the shapes of the targets that are not passed
+    results: tuple[str, ...]
 
     @property
     def result(self) -> str:
@@ -53,8 +54,10 @@ class Listing:
 
 
 @lru_cache(1024)
-def bind(text: str, names: str, is_generated: bool = True) -> Listing:
-    """`names` has a word for each operand."""
+def bind(
+    text: str, names: str, is_generated: bool = True, results: tuple[str, ...] = ()
+) -> Listing:
+    """`names` has a word for each operand. Without `results`, the last target is the one result."""
     lines, operands = parse(text, is_generated), tuple(names.split())
     ranks = _ranks(lines)
     for word in operands:
@@ -76,8 +79,9 @@ def bind(text: str, names: str, is_generated: bool = True) -> Listing:
             left_out[name] = tuple(_length(line, x, operands) for x in line.target.subscripts)
         readable.add(name)
         bound.append(line)
-    _refuse_unread(bound)
-    return Listing(text, operands, tuple(bound), left_out)
+    results = results or (bound[-1].target.name,)
+    _refuse_unread(bound, results)
+    return Listing(text, operands, tuple(bound), left_out, results)
 
 
 def _ranks(lines: Iterable[Line]) -> dict[str, int]:
@@ -129,8 +133,8 @@ def _length(line: Line, subscript: Term, operands: tuple[str, ...]) -> AxisOf:
     raise subscript.place.error(f"this does not give a length to {name}; pass its shape as {name}=")
 
 
-def _refuse_unread(lines: list[Line]) -> None:
-    needed = {lines[-1].target.name}
+def _refuse_unread(lines: list[Line], results: Iterable[str]) -> None:
+    needed = set(results)
     for line in reversed(lines):
         if line.target.name not in needed:
             raise line.target.place.error(f"no later line reads {line.target.name}")

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..pytorch.private import current_node, current_pass, queue_callback, will_run_node
+from .private import current_node, current_pass, queue_callback, will_run_node
 
 
 class Request(Enum):
