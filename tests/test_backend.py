@@ -34,8 +34,7 @@ def test_a_hand_written_sum_keeps_no_row_for_an_edge():
     ours, inputs = compiled(neighbour_sum), graph()
     programs = assert_matches_eager(neighbour_sum, ours, *inputs)
     assert programs[0].grouping and len(programs) == 2
-    for program in programs:
-        assert all(x.place != "row" or program.terms[x.term].size == 1 for x in program.outputs)
+    assert all(x.meta["val"].shape != (200, 20) for job in programs for x in job.results)
     assert (200, 20) in saved_shapes(neighbour_sum, *inputs)
     assert (200, 20) not in saved_shapes(ours, *inputs)
 
@@ -199,14 +198,17 @@ def test_widths_that_keep_changing_stop_compiling():
 
 def test_the_log_says_what_was_fused_and_left(caplog):
     def mixed(x, w, source, target):
-        return neighbour_sum(x, w, source, target).index_select(1, source[:5] % 20)
+        return (
+            neighbour_sum(x, w, source, target)
+            .index_select(1, source[:5] % 20)
+            .cumsum(0)
+            .take(target)
+        )
 
     with caplog.at_level(logging.INFO, "takeput.backend"), torch.no_grad():
         compiled(mixed)(*graph())
-    assert "inference: fused index, mul, index_add" in caplog.messages
-    assert (
-        "inference: left index_select, because it indexes axis 1, not the first" in caplog.messages
-    )
+    assert "inference: fused index, mul, index_add, up to index_select" in caplog.messages
+    assert "inference: left take, because it has no fused form" in caplog.messages
 
 
 @pytest.mark.parametrize("options", [{"rows": 1}, {"min_rows": "many"}])

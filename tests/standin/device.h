@@ -55,7 +55,8 @@ VECTORS(double, double)
 // Mathematics.
 #define UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
 #define BINARY(name) extern "C" double name(double, double); extern "C" float name##f(float, float);
-UNARY(exp) UNARY(exp2) UNARY(log) UNARY(log2) UNARY(log10) UNARY(sqrt) UNARY(erf) UNARY(fabs)
+UNARY(exp) UNARY(exp2) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10) UNARY(sqrt) UNARY(erf)
+UNARY(fabs)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(tanh) UNARY(atan) UNARY(floor) UNARY(ceil) UNARY(trunc)
 UNARY(round) UNARY(nearbyint) BINARY(pow) BINARY(fmod) BINARY(fmin) BINARY(fmax)
 extern "C" double fma(double, double, double);

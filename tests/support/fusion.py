@@ -46,7 +46,7 @@ def with_gradients(function, inputs, parameters=()):
     torch.manual_seed(0)
     results = torch.utils._pytree.tree_leaves(function(*inputs))
     tracked = [x for x in results if x.requires_grad]
-    weights = [torch.randn(x.shape).to(x.dtype) for x in tracked]
+    weights = [torch.randn(x.shape).to(x.device, x.dtype) for x in tracked]
     wanted = [x for x in (*inputs, *parameters) if x.requires_grad]
     found = torch.autograd.grad(tracked, wanted, weights, allow_unused=True) if tracked else ()
     return [*results, *found]
@@ -69,9 +69,16 @@ _UNARY = [
     torch.sigmoid,
     torch.tanh,
     torch.abs,
-    torch.sin,  # which stays with PyTorch
+    torch.atan,  # which stays with PyTorch
     F.silu,
     F.leaky_relu,
+    F.softplus,
+    F.gelu,
+    torch.cos,
+    lambda x: F.layer_norm(x, x.shape[1:], eps=0.1),
+    lambda x: x.softmax(1) + (x + 0.01).norm(dim=-1, keepdim=True),
+    lambda x: torch.stack(x.unbind(1)[::-1], 1),
+    lambda x: x @ torch.eye(x.shape[-1], dtype=x.dtype).roll(1, 0),
     lambda x: x.clamp(-0.5, 0.7),
     lambda x: x.clamp(max=1).exp(),
     lambda x: (x * x + 1).rsqrt(),

@@ -14,7 +14,7 @@ from ._calls import CompiledGraph
 from ._captured import all_nodes, unfused, writes_through_data, written_inputs
 from ._choose import choose
 from ._ids import forget_groupings
-from ._log import log
+from ._log import log, note_graph
 from ._off_the_edges import move_off_the_edges
 from ._plan import Plan
 from ._prepare import prepare
@@ -39,6 +39,7 @@ def compile_graph(
 
     `torch.compile` also passes on its `mode` and `name`, which only matter to Inductor.
     """
+    note_graph()
     compilation = _Compilation(_limits(options or {}))
     if writes_through_data(module):  # AOTAutograd would fail, or save other values than eager
         log.info("left a whole graph, because it writes through .data")

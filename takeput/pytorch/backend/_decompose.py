@@ -14,6 +14,7 @@ from ._ops import is_view, packet_of
 from ._shapes import (
     FLOATS,
     Size,
+    as_size,
     computed_in,
     dtype_of,
     is_contiguous,
@@ -76,8 +77,13 @@ def _is_alike(old: Node, new: Node | None) -> bool:
     return is_contiguous(old) == is_contiguous(new) and not is_returned_view
 
 
+def _fixed(length: int) -> int:
+    """0 for a length that may vary."""
+    return int(size) if (size := as_size(length)).is_number else 0
+
+
 def _split(x: Tensor, sizes: int | list[int], axis: int = 0) -> list[Tensor] | None:
-    if axis % x.ndim == 0 or not isinstance(length := x.shape[axis], int):
+    if axis % x.ndim == 0 or not (length := _fixed(x.shape[axis])):
         return None
     ends = range(sizes, length + sizes, sizes) if isinstance(sizes, int) else accumulate(sizes)
     return [aten.slice(x, axis, *bounds) for bounds in pairwise([0, *ends])]
@@ -90,12 +96,12 @@ def _stack(parts: list[Tensor], axis: int = 0) -> Tensor:
 def _padded(
     x: Tensor, shape: list[int], axis: int, start: int, end: int, step: int = 1
 ) -> Tensor | None:
-    if axis % x.ndim == 0 or step != 1 or not isinstance(shape[axis], int):
+    if axis % x.ndim == 0 or step != 1 or not (length := _fixed(shape[axis])):
         return None
-    first, last, _ = slice(start, end).indices(shape[axis])
+    first, last, _ = slice(start, end).indices(length)
     before, after = (
         [x.new_zeros(*shape[: axis % x.ndim], n, *shape[axis % x.ndim + 1 :])] if n else []
-        for n in (first, shape[axis] - last)
+        for n in (first, length - last)
     )
     return torch.cat([*before, x, *after], axis)
 
@@ -156,8 +162,8 @@ _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.split: _split,
     aten.split_with_sizes: _split,
     aten.unbind: lambda x, axis=0: (
-        [x.select(axis, k) for k in range(x.shape[axis])]
-        if axis % x.ndim and isinstance(x.shape[axis], int)
+        [x.select(axis, k) for k in range(_fixed(x.shape[axis]))]
+        if axis % x.ndim and _fixed(x.shape[axis])
         else None
     ),
     aten.stack: _stack,

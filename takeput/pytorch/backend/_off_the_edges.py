@@ -96,7 +96,7 @@ class _Mover:
             return None
         if used and value_of(gather.ids).ndim != 1 and not counts_from_the_end(node):
             return None
-        if weight_of(node) and not _is_wide(own[0].shape[-1]):
+        if weight_of(node) and not _is_wide(_width(own[0])):
             return None
         is_shared = all(x is not None and (used or x.ndim <= rank) for x in others)
         return gather if is_shared and value_of(node).is_floating_point() else None
@@ -139,15 +139,13 @@ class _Mover:
 
     def _split_product(self, node: Node) -> None:
         weight, has_outputs_first = weight_of(node)  # type: ignore[misc]
-        if (
-            (rows := value_of(node.args[0])) is None
-            or not rows.ndim
-            or not _is_wide(rows.shape[-1])
-        ):
+        if (rows := value_of(node.args[0])) is None or not rows.ndim or not _is_wide(_width(rows)):
             return
-        parts = list(self._parts(_Part(node.args[0], 0, rows.shape[-1], 1, ())))
+        parts = list(self._parts(_Part(node.args[0], 0, _width(rows), 1, ())))
         if not (moved := [x for x in parts if self._can_move(x)]):
             return
+        for part in parts:
+            int(value_of(part.node).shape[-1])  # Dynamo then guards on the width
         with self._graph.inserting_before(node):
             weight = weight if has_outputs_first else self._call(torch.t, weight)
             bias = argument(node, 2, "bias") if has_outputs_first else None
@@ -193,7 +191,7 @@ class _Mover:
         if name in CONCATENATIONS and argument(node, 1, "dim") in (-1, value.ndim - 1):
             first, given = whole.first, argument(node, 0, "tensors")
             for x in given if isinstance(given, tuple | list) else ():
-                if value_of(x) is None or not isinstance(width := value_of(x).shape[-1], int):
+                if value_of(x) is None or not (width := _width(value_of(x))):
                     return []
                 found.append(whole._replace(node=x, first=first, width=width))
                 first += width
@@ -204,7 +202,9 @@ class _Mover:
             return [whole._replace(node=node.args[0], keys=(node.args[1], *whole.keys))]
         leading = [(value_of(x.node), x.width) for x in found]
         are_alike = all(
-            x is not None and x.dtype == value.dtype and _same(x.shape, (*value.shape[:-1], width))
+            x is not None
+            and (x.dtype, _width(x)) == (value.dtype, width)
+            and _same(x.shape[:-1], value.shape[:-1])
             for x, width in leading
         )
         return found if are_alike else []
@@ -235,9 +235,14 @@ def _may_change_state(node: Node) -> bool:
     return not is_plain or any(map(is_written, node.all_input_nodes))
 
 
-def _is_wide(width: object) -> bool:
+def _width(value: Tensor) -> int:
+    """As traced. 0 where it depends on data."""
+    return example(value.shape[-1]) or 0 if value.ndim else 0
+
+
+def _is_wide(width: int) -> bool:
     """A product with narrower rows costs less than gathering its result."""
-    return isinstance(width, int) and width >= WIDE_ELEMENTS
+    return width >= WIDE_ELEMENTS
 
 
 def _is_in_rows(key: object, value: Any) -> bool:

@@ -57,6 +57,11 @@ class SecondOrder:
         if (traced := self._traced.get(pattern)) is None or not traced.serves(inputs):
             return None
         call = _Call(self, graph, traced, random_states(inputs) if graph.is_random else {})
+        call.originals = {
+            k: (x.detach(), private.version_of(x))
+            for k, x in enumerate(inputs)
+            if needs_gradient(x)
+        }
         # The caller may write to an input before the last pass, as it may in eager.
         copies = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
         return _Forward.apply(call, *copies)[:-1]
@@ -77,6 +82,7 @@ class _Call:
     random_states: RandomStates
     values: Values = field(default_factory=dict)
     numbers: dict[int, Any] = field(default_factory=dict)  # the inputs that are no tensors
+    originals: dict[int, tuple[Tensor, int]] = field(default_factory=dict)  # and their versions
     has_gradient: bool = False
     # The backward pass that has brought gradients of the gradient, and their placeholders.
     brought: tuple[int, set[Any]] | None = None
@@ -88,7 +94,7 @@ class _Call:
         """The inputs, each with an autograd node of its own, and the results from those."""
         log.info("backward: replayed unfused, because it is not the pass that was expected")
         with self.graph.modes.restored(self.random_states):
-            starts = [Alias.apply(x) if needs_gradient(x) else x for x in inputs]
+            starts = [x.clone() if needs_gradient(x) else x for x in inputs]
             return starts, list(self.graph.unfused(*starts))
 
 
@@ -184,6 +190,9 @@ def _through_forward(call: _Call, token: Tensor, inputs: list[Any], given: Gradi
     if not call.has_gradient:
         call.owner.expect(pattern if builds_graph else None)
     starts, results = call.replayed(inputs)
+    for k, (original, version) in () if builds_graph else call.originals.items():
+        if private.version_of(original) == version:  # eager would see a write through `.data`
+            starts[k].data.copy_(original)
     return pulled_back(results, given, starts, builds_graph)
 
 
