@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test sample sweep lint bench
+.PHONY: demo quick test sample sweep aarch64 versions lint bench
 
 demo: $(VENV)/has-core
 	$(BIN)/takeput demo
@@ -10,8 +10,11 @@ demo: $(VENV)/has-core
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
-sample sweep: $(VENV)/has-test
+quick sample sweep: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -m $@
+
+aarch64 versions:
+	PYTHON=$(PYTHON) tests/platforms/$@.sh
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

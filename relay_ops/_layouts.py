@@ -17,7 +17,7 @@ Attributes = Mapping[str, Any]
 Lister = Callable[[spec.Tensor], spec.Tensor]  # the positions of a mask's true elements
 
 
-class Layout:
+class CallFormat:
     """Serves any operator. A saved call lacks the arguments that its operator has gained since."""
 
     def __init__(self, operator: spec.Operator) -> None:
@@ -46,7 +46,7 @@ class Layout:
         return operands, attributes
 
 
-class _Fields(Layout):
+class _Fields(CallFormat):
     """Every operand is an argument, and every attribute is a field of `attrs_class`."""
 
     attrs_class: Any = WriteAttrs
@@ -75,7 +75,7 @@ class _Take(_Fields):
         return [*arguments, attrs.fill_value][:3]
 
 
-class _Bags(_Fields):
+class _BagFields(_Fields):
     def pack(self, operands: Sequence[Any], attributes: Attributes) -> tuple[Sequence[Any], Any]:
         has_offsets, has_weights = (x is not None for x in operands[2:])
         attrs = BagAttrs(**attributes, has_offsets=has_offsets, has_weights=has_weights)
@@ -107,10 +107,10 @@ class _Keyed(_Fields):
         return [a, *arguments, *values], {**attributes, "form": form}
 
 
-_RELEASED: dict[spec.Operator, type[Layout]] = {
+_RELEASED: dict[spec.Operator, type[CallFormat]] = {
     **dict.fromkeys((spec.take, spec.take_along_axis, spec.gather_elements), _Take),
     spec.gather_nd: _Take,
-    spec.embedding_bag: _Bags,
+    spec.embedding_bag: _BagFields,
     spec.index: _Keyed,
     spec.index_put: _Keyed,
     **dict.fromkeys((spec.put, spec.scatter_elements, spec.scatter_nd), _Fields),
@@ -119,5 +119,5 @@ _RELEASED: dict[spec.Operator, type[Layout]] = {
 }
 
 
-def layout_of(operator: spec.Operator) -> Layout:
-    return _RELEASED.get(operator, Layout)(operator)
+def layout_of(operator: spec.Operator) -> CallFormat:
+    return _RELEASED.get(operator, CallFormat)(operator)

@@ -43,19 +43,19 @@ segment_softmax = on_nodes(spec.segment_softmax)
 group = on_nodes(spec.group)
 
 
-def index(a: Node, key: Any) -> Node:
+def index(a: Node, key: object) -> Node:
     """`a[key]`, by NumPy's rules. With a boolean mask, only the result's rank is known."""
     form, arguments = _encoded(key)
     return make_call(spec.index, *spec.index.split(a, arguments, form))
 
 
-def index_put(a: Node, key: Any, values: Node | float, accumulate: bool = False) -> Node:
+def index_put(a: Node, key: object, values: Node | float, accumulate: bool = False) -> Node:
     """`a` after `a[key] = values`; with `accumulate`, after `np.add.at(a, key, values)`."""
     form, arguments = _encoded(key)
     return make_call(spec.index_put, *spec.index_put.split(a, arguments, values, form, accumulate))
 
 
-class _Expression(spec.Expression):
+class _GraphExpression(spec.Expression):
     def __call__(self, /, **given: Any) -> Node:
         def empty(shape: spec.Shape) -> Node:
             return relax.op.zeros(list(map(i64, shape)), "int8")
@@ -67,7 +67,7 @@ class _Expression(spec.Expression):
 
 def expression(text: str, mode: str = "raise") -> Callable[..., Node]:
     """A function from Relax expressions, by keyword, to a call of the loops of `text`."""
-    return _Expression(text, mode)
+    return _GraphExpression(text, mode)
 
 
 def _encoded(key: Any) -> tuple[str, list[Any]]:

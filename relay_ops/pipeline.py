@@ -3,8 +3,6 @@
 `build` is public. The rest is an interface between our packages, and may change.
 """
 
-from typing import Any
-
 import tvm
 from tvm import relax
 from tvm.relax.backend.cpu_generic import pipeline as generic_pipeline
@@ -43,7 +41,7 @@ __all__ = [
 
 def build(
     module: tvm.IRModule,
-    target: Any = "llvm",
+    target: schedules.TargetLike = "llvm",
     *,
     check_indices: bool = True,
     deterministic: bool = False,

@@ -20,26 +20,3 @@ from .analysis import (
     with_params,
 )
 from .cuda.deferred import DEFERS_CHECKS, NOTE_WORDS, begin_checks, finish_checks, read_integers
-
-__all__ = [
-    "DEFERS_CHECKS",
-    "IN_ORDER",
-    "NOTE_WORDS",
-    "PIPELINE",
-    "REQUIRES",
-    "RULES",
-    "Options",
-    "address",
-    "begin_checks",
-    "compile_cuda",
-    "compiling_for",
-    "element_at",
-    "finish_checks",
-    "host_helpers",
-    "in_place",
-    "read_integers",
-    "redeclare",
-    "schedule_module",
-    "with_locals_on_stack",
-    "with_params",
-]

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .models import CompiledModel, compile, index_to_onnx, load
     from .tables import QuantizedTable, load_table, quantize_table
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CompiledModel",
     "QuantizedTable",

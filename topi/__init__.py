@@ -1,8 +1,12 @@
 """What to compute: indexing operators from `te.Tensor` to `te.Tensor`."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from .lazy import lazy_names
+
+if sys.platform != "linux":  # every package imports this one first
+    raise ImportError(f"takeput runs only on Linux, and this system is {sys.platform}")
 
 if TYPE_CHECKING:
     from ._operators import (

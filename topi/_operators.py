@@ -44,19 +44,19 @@ segment_softmax = _on_tensors(spec.segment_softmax)
 group = _on_tensors(spec.group)
 
 
-def index(a: te.Tensor, key: Any) -> te.Tensor:
+def index(a: te.Tensor, key: object) -> te.Tensor:
     """`a[key]`, by NumPy's rules."""
     form, arguments = spec.encode_key(key)
     return _on_tensors(spec.index)(a, arguments, form)
 
 
-def index_put(a: te.Tensor, key: Any, values: Any, accumulate: bool = False) -> te.Tensor:
+def index_put(a: te.Tensor, key: object, values: Any, accumulate: bool = False) -> te.Tensor:
     """`a[key] = values`, by NumPy's rules; with `accumulate`, `np.add.at(a, key, values)`."""
     form, arguments = spec.encode_key(key)
     return _on_tensors(spec.index_put)(a, arguments, values, form, accumulate)
 
 
-class _Expression(spec.Expression):
+class _TensorExpression(spec.Expression):
     def __call__(self, /, **given: Any) -> te.Tensor:
         check = SymbolicChecks("expression")
         operands, attributes = self._operands(check, given, lambda x: spec.Tensor(x, "int8"))
@@ -65,7 +65,7 @@ class _Expression(spec.Expression):
 
 def expression(text: str, mode: str = "raise") -> Callable[..., te.Tensor]:
     """A function from `te.Tensor`s, by keyword, to the result of the loops whose body is `text`."""
-    return _Expression(text, mode)
+    return _TensorExpression(text, mode)
 
 
 def position(index: Any, length: spec.Dim, mode: str = "raise") -> Expr:

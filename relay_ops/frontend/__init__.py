@@ -1,13 +1,17 @@
 """Importers. Each gives a module that computes what its source does, or refuses it by name."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tvm
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.export import ExportedProgram
 
 __all__ = ["from_onnx", "from_torch"]
 
 
-def from_onnx(model: Any, *, overridable: bool = False) -> tvm.IRModule:
+def from_onnx(model: "ModelProto", *, overridable: bool = False) -> tvm.IRModule:
     """A Relax module for an `onnx.ModelProto`. Named and unnamed dimensions stay dynamic.
 
     With `overridable`, an initialiser that is also listed as an input becomes a last parameter.
@@ -17,7 +21,7 @@ def from_onnx(model: Any, *, overridable: bool = False) -> tvm.IRModule:
     return convert(model, overridable)
 
 
-def from_torch(exported_program: Any, *, strict: bool = True) -> tvm.IRModule:
+def from_torch(exported_program: "ExportedProgram", *, strict: bool = True) -> tvm.IRModule:
     """A Relax module for a `torch.export.ExportedProgram`, with its weights bound.
 
     A negative index is refused wherever PyTorch refuses it. With `strict=False` it always counts

@@ -41,7 +41,7 @@ def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
     journal = relax.Var("journal", relax.AnyType())
     ending = builder.normalize(relax.Tuple(results))
     uses = [*bindings, relax.VarBinding(relax.Var("results", ending.ty), ending)]
-    buffers = [_Buffer(builder, uses, *pair) for pair in zip(state, latest, strict=True)]
+    buffers = [_StateTensor(builder, uses, *pair) for pair in zip(state, latest, strict=True)]
     # It also returns what it saves, or the memory planner would give that space to other tensors.
     saved: list[Node] = []
     attrs = {key: value for key, value in main.attrs.items() if key != STATE}
@@ -79,7 +79,7 @@ def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
     return module
 
 
-class _Buffer:
+class _StateTensor:
     """One tensor of the state, while the function is written out again."""
 
     def __init__(self, builder: Builder, bindings: Sequence[Any], old: Node, new: Node) -> None:

@@ -25,7 +25,7 @@ _COPY_ABOVE_FRACTION = 1 / 4  # of the state; a copy then moves fewer bytes than
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ViewStep:
     """One view of a chain."""
 
     call: CallNode  # as the graph spells it
@@ -48,7 +48,7 @@ class Version:
 @dataclass(frozen=True, eq=False)
 class View:
     version: Version
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ViewStep, ...] = ()
 
     def place(self, coords: Coords) -> list[Expr]:
         for step in reversed(self.steps):
@@ -112,7 +112,7 @@ class _Tracer:
         kernel_call, kernels = builder.normalize(kernel_call), builder.get()
         if not (move := Move.of(kernel_call, kernels.__getitem__)) or not move.is_exact:
             return None
-        step = Step(call, kernel_call, move, VIEW in kernels[kernel_call.args[0]].attrs)
+        step = ViewStep(call, kernel_call, move, VIEW in kernels[kernel_call.args[0]].attrs)
         return View(source.version, _without_round_trip((*source.steps, step)))
 
     def _written(self, source: View, var: Node, call: CallNode) -> View | None:
@@ -155,17 +155,17 @@ def _is_basic(call: Any, operator: spec.Operator, key: Sequence[Any]) -> bool:
     return operator_of(call) is operator and all(map(tvm.ir.is_prim_expr, key))
 
 
-def _is_rename(step: Step) -> bool:
+def _is_rename(step: ViewStep) -> bool:
     return step.is_reshape and equal(step.move.place(step.move.axes), step.move.axes)
 
 
-def _is_same(first: Step, second: Step) -> bool:
+def _is_same(first: ViewStep, second: ViewStep) -> bool:
     axes = first.move.axes
     is_same_shape = equal(first.call.ty, second.call.ty)
     return is_same_shape and equal(first.move.place(axes), second.move.place(axes))
 
 
-def _without_round_trip(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _without_round_trip(steps: tuple[ViewStep, ...]) -> tuple[ViewStep, ...]:
     """Drops the last steps if they lead back to the tensor that they started from."""
     ty = steps[-1].call.ty
     coords: list[Expr] = [variable("at") for _ in range(ty.ndim)]

@@ -7,33 +7,12 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    IF_THEN_ELSE,
-    REQUIRE,
-    TRUE,
-    Buffer,
-    Code,
-    Expr,
-    Failure,
-    Position,
-    Requirement,
-    Root,
-    any_of,
-    calls,
-    equal,
-    i64,
-    is_call,
-    is_constant,
-    positions,
-    rewrite,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, Failure, Position, Requirement, Root, i64
 
 from ._stages import Axes, Axis, Stage, every, loads, size
 
-_CANONICAL = [variable("axis") for _ in range(64)]
+_CANONICAL = [tir.variable("axis") for _ in range(64)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +28,7 @@ class Check:
 
     @staticmethod
     def of(requirement: Requirement, axes: Axes) -> "Check":
-        return Check(axes, requirement.valid(), requirement.failure(), TRUE)
+        return Check(axes, requirement.valid(), requirement.failure(), tir.TRUE)
 
     def map(self, change: Callable[[Any], Any]) -> "Check":
         axes = tuple(Axis(axis.var, change(axis.extent)) for axis in self.axes)
@@ -57,33 +36,33 @@ class Check:
         return replace(self, axes=axes, valid=change(self.valid), failure=failure)
 
     def is_same(self, other: "Check") -> bool:
-        return self.failure.template == other.failure.template and equal(
+        return self.failure.template == other.failure.template and tir.equal(
             self._form(), other._form()
         )
 
     def _form(self) -> list[Expr]:
         names = dict(zip((axis.var for axis in self.axes), _CANONICAL, strict=False))
-        return list(substitute([self.valid, *(axis.extent for axis in self.axes)], names))
+        return list(tir.substitute([self.valid, *(axis.extent for axis in self.axes)], names))
 
 
 def requirement_checks(stage: Stage) -> list[Check]:
-    requirements = map(Requirement.of, calls(stage.parts(), REQUIRE))
+    requirements = map(Requirement.of, tir.calls(stage.parts(), tir.REQUIRE))
     return [Check.of(each, _axes_of(stage, each.valid())) for each in requirements]
 
 
 def position_checks(stage: Stage) -> list[Check]:
-    return list(filter(None, (position_check(stage, x) for x in positions(stage.parts()))))
+    return list(filter(None, (position_check(stage, x) for x in tir.positions(stage.parts()))))
 
 
 def position_check(stage: Stage, index: Position) -> Check | None:
-    if is_constant(index.valid(), 1):
+    if tir.is_constant(index.valid(), 1):
         return None
     axes = _axes_of(stage, [index.raw, index.valid()])
     others = tuple(a for a in stage.all_axes() if a not in axes and not loads(a.extent))
     idle, no_room = size(others).equal(0), index.length.equal(0)
     if index.raises:
-        return Check(axes, index.valid(), index.failure(), any_of([idle, no_room]), True)
-    return Check(axes, any_of([idle, index.valid()]), index.failure(), no_room)
+        return Check(axes, index.valid(), index.failure(), tir.any_of([idle, no_room]), True)
+    return Check(axes, tir.any_of([idle, index.valid()]), index.failure(), no_room)
 
 
 def without_requirements(root: Root, only: Sequence[Expr] | None = None) -> Root:
@@ -92,14 +71,16 @@ def without_requirements(root: Root, only: Sequence[Expr] | None = None) -> Root
     def fold(node: Expr) -> Expr:
         if isinstance(node, tirx.And):
             return tirx.all(node.a, node.b)
-        if is_call(node, REQUIRE) and (only is None or any(equal(node, call) for call in only)):
-            return TRUE
-        if is_call(node, IF_THEN_ELSE):
+        if tir.is_call(node, tir.REQUIRE) and (
+            only is None or any(tir.equal(node, call) for call in only)
+        ):
+            return tir.TRUE
+        if tir.is_call(node, tir.IF_THEN_ELSE):
             condition, then, _ = node.args
-            return then if is_constant(condition, 1) else node
+            return then if tir.is_constant(condition, 1) else node
         return node
 
-    return rewrite(root, (tirx.And, tvm.ir.Call), fold)
+    return tir.rewrite(root, (tirx.And, tvm.ir.Call), fold)
 
 
 def _axes_of(stage: Stage, expr: object) -> Axes:
@@ -107,7 +88,7 @@ def _axes_of(stage: Stage, expr: object) -> Axes:
     needed: list[Any] = [expr]
     axes: Axes = ()
     for axis in reversed(stage.all_axes()):
-        if uses(needed, axis.var):
+        if tir.uses(needed, axis.var):
             needed.append(axis.extent)
             axes = (axis, *axes)
     return axes
@@ -118,7 +99,7 @@ def report(code: Code, failed: Buffer, check: Check) -> None:
     with (
         code.when(failed[0].equal(0)),
         every(code, check.axes) as at,
-        code.when(tirx.all(failed[0].equal(0), tirx.Not(substitute(check.valid, at)))),
+        code.when(tirx.all(failed[0].equal(0), tirx.Not(tir.substitute(check.valid, at)))),
     ):
-        check.failure.record(code, substitute(list(check.failure.numbers), at))
+        check.failure.record(code, tir.substitute(list(check.failure.numbers), at))
         code.store(failed, 0, i64(1))

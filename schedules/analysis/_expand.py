@@ -12,24 +12,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from topi.tir import (
-    FORMULA,
-    IF_THEN_ELSE,
-    Code,
-    Expr,
-    Stmt,
-    collect,
-    dtype_of,
-    fresh_copy,
-    has_emulated_type,
-    has_formula,
-    is_call,
-    repeats_arguments,
-    rewrite_calls,
-    substitute,
-    uses,
-    written_out,
-)
+from topi import tir
+from topi.tir import Code, Expr, Stmt
 
 _DEEPEST_IN_PLACE = 2  # of the formulas in a vector's branch, where there can be no cells
 _STATEMENTS = tirx.BufferStore, tirx.Bind, tirx.Evaluate, tirx.IfThenElse, tirx.For
@@ -73,44 +57,46 @@ class _Cells:
         whole: dict[Expr, Expr] = {}
 
         def visit(call: Any) -> Expr:
-            if is_call(call, FORMULA):
-                return written_out(
+            if tir.is_call(call, tir.FORMULA):
+                return tir.written_out(
                     call, list(map(self.lowered, call.args[1:])), self._cell, self.rounded
                 )
             if _is_polynomial(call):
                 argument = self.lowered(call.args[0])
                 is_deep = _depth(list(call.args)) or _is_emulated(call)
                 argument = self._cell(argument) if is_deep else argument
-                value = tirx.call_intrin(dtype_of(call), call.op.name, argument)
+                value = tirx.call_intrin(tir.dtype_of(call), call.op.name, argument)
                 # TVM cannot vectorise a product in which a polynomial is the same in all lanes.
                 return value if self.loop is None or self._varies(value) else self._cell(value)
-            if not is_call(call, IF_THEN_ELSE) or not _needs_cells(list(call.args[1:])):
+            if not tir.is_call(call, tir.IF_THEN_ELSE) or not _needs_cells(list(call.args[1:])):
                 return call
             if not self._varies(call):
                 return self._branched(call)
             whole[stand_in := tirx.Var("choice", call.ty)] = call  # its loads need its condition
             return stand_in
 
-        return substitute(tvm_ffi.structural_map(root, (tvm.ir.Call, visit), order="pre"), whole)
+        return tir.substitute(
+            tvm_ffi.structural_map(root, (tvm.ir.Call, visit), order="pre"), whole
+        )
 
     def in_lanes(self, body: Stmt) -> None:
         loop, is_deep = self.loop, _depth(body) > _DEEPEST_IN_PLACE
         kind = tirx.ForKind.SERIAL if is_deep else loop.kind
         body = body if is_deep else _in_place(body, self.rounded)
-        self.code.emit(fresh_copy(tirx.For(loop.loop_var, loop.min, loop.extent, kind, body)))
+        self.code.emit(tir.fresh_copy(tirx.For(loop.loop_var, loop.min, loop.extent, kind, body)))
 
     def _varies(self, value: Expr) -> bool:
-        return self.loop is not None and uses(value, self.loop.loop_var)
+        return self.loop is not None and tir.uses(value, self.loop.loop_var)
 
     def _cell(self, value: Expr) -> Expr:
         if isinstance(value, tirx.IntImm):
             return value
         if not self._varies(value):
             return self.code.cell("value", value)[0]
-        if dtype_of(value) == "bool":  # a vector of them has no form in memory
+        if tir.dtype_of(value) == "bool":  # a vector of them has no form in memory
             return value
         lanes, lane = (
-            self.code.array("values", self.loop.extent, dtype_of(value)),
+            self.code.array("values", self.loop.extent, tir.dtype_of(value)),
             self.loop.loop_var,
         )
         self.in_lanes(tirx.BufferStore(lanes, value, [lane]))
@@ -118,14 +104,16 @@ class _Cells:
 
     def _branched(self, call: Any) -> Expr:
         condition, *sides = call.args
-        result = self.code.array("choice", 1, dtype_of(call))
+        result = self.code.array("choice", 1, tir.dtype_of(call))
         stores = (lambda x=x: self.code.store(result, 0, self.lowered(x)) for x in sides)
         self.code.branch(self.lowered(condition), *stores)
         return result[0]
 
 
 def _in_place(root: Any, rounded: Rounded) -> Any:
-    return rewrite_calls(root, FORMULA, lambda x: written_out(x, x.args[1:], lambda y: y, rounded))
+    return tir.rewrite_calls(
+        root, tir.FORMULA, lambda x: tir.written_out(x, x.args[1:], lambda y: y, rounded)
+    )
 
 
 def _is_polynomial(call: Any) -> bool:
@@ -133,20 +121,20 @@ def _is_polynomial(call: Any) -> bool:
 
 
 def _needs_cells(root: object) -> bool:
-    is_emulated = any(map(_is_emulated, collect(root, tvm.ir.Call)))
-    return is_emulated or has_formula(root) or _depth(root) > _DEEPEST_IN_PLACE
+    is_emulated = any(map(_is_emulated, tir.collect(root, tvm.ir.Call)))
+    return is_emulated or tir.has_formula(root) or _depth(root) > _DEEPEST_IN_PLACE
 
 
 def _is_emulated(call: Any) -> bool:
     """Whether a polynomial could not bind its argument, and so would be left to the C library."""
-    return _is_polynomial(call) and dtype_of(call) == "float32" and has_emulated_type(call)
+    return _is_polynomial(call) and tir.dtype_of(call) == "float32" and tir.has_emulated_type(call)
 
 
 def _depth(root: object) -> int:
     """How deeply the functions that repeat their arguments are nested."""
     depths: dict[Expr, int] = {}
-    for call in collect(root, tvm.ir.Call):  # innermost first
-        if repeats_arguments(call) or _is_polynomial(call):
-            inner = (depths.get(x, 0) for x in collect(list(call.args), tvm.ir.Call))
+    for call in tir.collect(root, tvm.ir.Call):  # innermost first
+        if tir.repeats_arguments(call) or _is_polynomial(call):
+            inner = (depths.get(x, 0) for x in tir.collect(list(call.args), tvm.ir.Call))
             depths[call] = 1 + max(inner, default=0)
     return max(depths.values(), default=0)

@@ -5,29 +5,8 @@ from collections.abc import Sequence
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    POSITION,
-    Binary,
-    Buffer,
-    Code,
-    Expr,
-    Load,
-    Root,
-    Stmt,
-    collect,
-    distinct,
-    dtype_of,
-    equal,
-    i64,
-    is_call,
-    is_constant,
-    positions,
-    product,
-    rewrite,
-    simplify,
-    unravel_index,
-    uses,
-)
+from topi import tir
+from topi.tir import Binary, Buffer, Code, Expr, Load, Root, Stmt, i64
 
 from ._accesses import count
 from ._stages import DIVISIONS, Axes, loads, truncating
@@ -42,9 +21,9 @@ class Memory:
         """`shrunk` is the scratch of which a pass keeps one row, and which needs no memory."""
         self._params = [param for param in params if tirx.is_buffer_var(param)]
         self._scalars = {param for param in params if not tirx.is_buffer_var(param)}
-        self._scratch = [x for x in scratch if not uses(list(shrunk), x)]
+        self._scratch = [x for x in scratch if not tir.uses(list(shrunk), x)]
         self._flat = {buffer: _flat_alias(buffer) for buffer in (*self._params, *scratch)}
-        self._lengths = distinct(x for buffer in self._flat for x in buffer.ty.shape)
+        self._lengths = tir.distinct(x for buffer in self._flat for x in buffer.ty.shape)
         self._original = {flat: buffer for buffer, flat in self._flat.items()}
 
     def declare_params(self, code: Code) -> None:
@@ -54,7 +33,7 @@ class Memory:
     def allocate_scratch(self, code: Code) -> None:
         for buffer in self._scratch:
             flat = self._flat[buffer]
-            if dtype_of(flat) == "bfloat16":  # TVM would widen its elements under our addresses
+            if tir.dtype_of(flat) == "bfloat16":  # TVM would widen its elements under our addresses
                 bits = code.array(flat.name, count(flat), "uint16", "global")
                 code.emit(tirx.DeclBuffer(flat, data=tirx.buffer_data(bits)))
             else:
@@ -71,7 +50,7 @@ class Memory:
         if self.is_compact(flat):
             return flat[number]
         buffer = self._original[flat]
-        return self.flatten(buffer[tuple(unravel_index(number, buffer.ty.shape))])
+        return self.flatten(buffer[tuple(tir.unravel_index(number, buffer.ty.shape))])
 
     def reach(self, flat: Buffer) -> Expr:
         """A bound on the element count and on the size of any offset."""
@@ -84,7 +63,7 @@ class Memory:
 
     def _is_natural(self, expr: Expr) -> bool:
         """Positions, lengths and loop variables are not negative."""
-        if any(equal(expr, length) for length in self._lengths):
+        if any(tir.equal(expr, length) for length in self._lengths):
             return True
         if isinstance(expr, tirx.Div | tirx.Mod):
             return self._is_natural(expr.a)
@@ -92,11 +71,13 @@ class Memory:
             return self._is_natural(expr.a) and self._is_natural(expr.b)
         if isinstance(expr, tirx.IntImm):
             return int(expr) >= 0
-        return (isinstance(expr, tirx.Var) and expr not in self._scalars) or is_call(expr, POSITION)
+        return (isinstance(expr, tirx.Var) and expr not in self._scalars) or tir.is_call(
+            expr, tir.POSITION
+        )
 
     def flatten(self, root: Root) -> Root:
         def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-            return rewrite(_offset(buffer, indices), DIVISIONS, self._cheaper)
+            return tir.rewrite(_offset(buffer, indices), DIVISIONS, self._cheaper)
 
         def load(node: Load) -> Expr:
             flat = self._flat.get(node.source)
@@ -108,7 +89,7 @@ class Memory:
                 return node
             return tirx.BufferStore(flat, node.value, [offset(node.buffer, node.indices)])
 
-        return rewrite(rewrite(root, tvm.ir.TensorLoad, load), tirx.BufferStore, store)
+        return tir.rewrite(tir.rewrite(root, tvm.ir.TensorLoad, load), tirx.BufferStore, store)
 
 
 def row_number(target: Load, along: Axes) -> tuple[Expr, Expr]:
@@ -120,13 +101,13 @@ def row_number(target: Load, along: Axes) -> tuple[Expr, Expr]:
     number = i64(0)
     for axis, dim in shape.items():
         number = _append(number, dim, i64(target.indices[axis]))
-    return number, product(shape.values())
+    return number, tir.product(shape.values())
 
 
 def with_row(target: Load, along: Axes, number: Expr) -> Load:
     """`target`, moved to the row that has this `row_number`."""
     shape = _row_grid(target, along)
-    coords = dict(zip(shape, unravel_index(number, list(shape.values())), strict=True))
+    coords = dict(zip(shape, tir.unravel_index(number, list(shape.values())), strict=True))
     return target.source[tuple(coords.get(k, index) for k, index in enumerate(target.indices))]
 
 
@@ -135,8 +116,8 @@ def _row_grid(target: Load, along: Axes) -> dict[int, Expr]:
     kept: dict[int, Expr] = {}
     dropping = False
     for k, index in reversed(list(enumerate(target.indices))):
-        merged_away = dropping and is_constant(index, 0)
-        runs_along = not loads(index) and any(uses(index, axis.var) for axis in along)
+        merged_away = dropping and tir.is_constant(index, 0)
+        runs_along = not loads(index) and any(tir.uses(index, axis.var) for axis in along)
         dropping = merged_away or runs_along
         if not dropping:
             kept[k] = i64(target.source.ty.shape[k])
@@ -144,10 +125,10 @@ def _row_grid(target: Load, along: Axes) -> dict[int, Expr]:
 
 
 def _flat_alias(buffer: Buffer) -> Buffer:
-    length = i64(product(buffer.ty.shape))
+    length = i64(tir.product(buffer.ty.shape))
     alignment = buffer.ty.data_alignment
     return tirx.decl_buffer(
-        [length], dtype_of(buffer), buffer.name, data_alignment=alignment, layout=None
+        [length], tir.dtype_of(buffer), buffer.name, data_alignment=alignment, layout=None
     )
 
 
@@ -156,17 +137,21 @@ def _offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     if buffer.ty.strides:
         for index, step in zip(indices, buffer.ty.strides, strict=True):
             # Along a broadcast axis every position is at 0, but its index must still be checked.
-            is_lost = is_constant(i64(step), 0) and positions(index)
+            is_lost = tir.is_constant(i64(step), 0) and tir.positions(index)
             offset += tirx.min(i64(index), 0) if is_lost else i64(index) * i64(step)
     else:
         for index, dim in zip(indices, buffer.ty.shape, strict=True):
             offset = _append(offset, i64(dim), i64(index))
     offset += i64(buffer.ty.elem_offset)
-    return simplify(offset) if collect(offset, DIVISIONS) else offset
+    return tir.simplify(offset) if tir.collect(offset, DIVISIONS) else offset
 
 
 def _append(outer: Expr, dim: Expr, index: Expr) -> Expr:
     """`outer * dim + index`. A quotient and its remainder rejoin, even for a symbolic `dim`."""
-    if isinstance(outer, tirx.FloorDiv) and equal(outer.b, dim) and equal(index, outer.a % dim):
+    if (
+        isinstance(outer, tirx.FloorDiv)
+        and tir.equal(outer.b, dim)
+        and tir.equal(index, outer.a % dim)
+    ):
         return outer.a
     return outer * dim + index

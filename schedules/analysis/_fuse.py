@@ -6,22 +6,8 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    POSITION,
-    Buffer,
-    Expr,
-    Load,
-    calls,
-    collect,
-    distinct,
-    equal,
-    i64,
-    is_constant,
-    positions,
-    rewrite,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, Load, i64
 
 from ._stages import Group, Loops, Map, Reduce, Stage, Store, loads
 
@@ -50,8 +36,8 @@ def _without_unread_offsets(stage: Stage, stages: list[Stage], scratch: list[Buf
     if not isinstance(stage, Group) or stage.offsets is None:
         return stage
     offsets, later = stage.offsets.source, stages[stages.index(stage) + 1 :]
-    is_read = uses([other.parts() for other in later], offsets)
-    return stage if is_read or not uses(scratch, offsets) else replace(stage, offsets=None)
+    is_read = tir.uses([other.parts() for other in later], offsets)
+    return stage if is_read or not tir.uses(scratch, offsets) else replace(stage, offsets=None)
 
 
 def _can_move(producer: Store, stages: list[Stage], scratch: list[Buffer]) -> bool:
@@ -69,13 +55,13 @@ def _can_move(producer: Store, stages: list[Stage], scratch: list[Buffer]) -> bo
 
 
 def _reads(stage: Stage, producer: Store) -> list[Load]:
-    return distinct(x for x in loads(stage.parts()) if x.source.same_as(producer.target.source))
+    return tir.distinct(x for x in loads(stage.parts()) if x.source.same_as(producer.target.source))
 
 
 def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLength) -> bool:
     if any(_ignores_a_position(producer, load) for _, load in reads):
         return False
-    is_gather = bool(calls(producer.value, POSITION))
+    is_gather = bool(tir.calls(producer.value, tir.POSITION))
     copies = sum(_mentions(x, load) * (1 if is_gather else _copies_by_rule(x)) for x, load in reads)
     if copies > _MOST_COPIES and not _only_moves(producer.value):
         return False
@@ -85,13 +71,13 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
             _covers(stage, load, same)
             and (not _is_costly(producer.value) or _reads_once(stage, load))
             and not isinstance(stage, Loops)
-            and not _reads_in([x.raw for x in positions(stage.parts())], load)
+            and not _reads_in([x.raw for x in tir.positions(stage.parts())], load)
             for stage, load in reads
         )
     if _only_moves(producer.value):
         return True
     expensive = any(
-        call.op.name != "tirx.reinterpret" for call in collect(producer.value, tvm.ir.Call)
+        call.op.name != "tirx.reinterpret" for call in tir.collect(producer.value, tvm.ir.Call)
     )
     return len(reads) <= 1 and all(
         _covers(stage, load, same) and (not expensive or _reads_once(stage, load))
@@ -101,13 +87,13 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
 
 def _is_costly(root: object) -> bool:
     """Whether it calls `exp` or the like."""
-    names = (getattr(call.op, "name", "") for call in collect(root, tvm.ir.Call))
+    names = (getattr(call.op, "name", "") for call in tir.collect(root, tvm.ir.Call))
     return any(name.removeprefix("tirx.") in _COSTLY for name in names)
 
 
 def _copies_by_rule(stage: Stage) -> int:
     """A rule that unrolls, tests and prefetches indices repeats a stage's expressions."""
-    return 4 if calls(stage.parts(), POSITION) else 1
+    return 4 if tir.calls(stage.parts(), tir.POSITION) else 1
 
 
 def _mentions(stage: Stage, load: Load) -> int:
@@ -117,7 +103,8 @@ def _mentions(stage: Stage, load: Load) -> int:
 def _ignores_a_position(producer: Map, load: Load) -> bool:
     """Whether inlining would drop an index with its check, as it does on a broadcast axis."""
     return any(
-        calls(index, POSITION) and not (isinstance(own, tirx.Var) and uses(producer.value, own))
+        tir.calls(index, tir.POSITION)
+        and not (isinstance(own, tirx.Var) and tir.uses(producer.value, own))
         for own, index in zip(producer.target.indices, load.indices, strict=True)
     )
 
@@ -149,7 +136,7 @@ def _span(index: Expr, extents: dict[Expr, Expr], same: SameLength) -> Expr | No
         if outer is None or inner is None or not same(inner, index.a.b):
             return None
         return outer * inner
-    return i64(1) if is_constant(index, 0) else extents.pop(index, None)
+    return i64(1) if tir.is_constant(index, 0) else extents.pop(index, None)
 
 
 def _reads_once(stage: Stage, load: Load) -> bool:
@@ -165,11 +152,11 @@ def _inline(producer: Map, stage: Stage) -> Stage:
     def expand(load: Load) -> Expr:
         if not load.source.same_as(producer.target.source):
             return load
-        return substitute(producer.value, _bindings(producer, load))
+        return tir.substitute(producer.value, _bindings(producer, load))
 
     if not _reads(stage, producer):
         return stage
-    return stage.map(lambda part: rewrite(part, tvm.ir.TensorLoad, expand))
+    return stage.map(lambda part: tir.rewrite(part, tvm.ir.TensorLoad, expand))
 
 
 def _is_epilogue(producer: Reduce, reads: list[tuple[Stage, Load]], same: SameLength) -> bool:
@@ -179,16 +166,16 @@ def _is_epilogue(producer: Reduce, reads: list[tuple[Stage, Load]], same: SameLe
     in_order = [index for index in load.indices if isinstance(index, tirx.Var)]
     return (
         isinstance(stage, Map)
-        and not calls(stage.value, POSITION)
+        and not tir.calls(stage.value, tir.POSITION)
         and _covers(stage, load, same)
-        and equal(in_order, [axis.var for axis in stage.axes])
+        and tir.equal(in_order, [axis.var for axis in stage.axes])
     )
 
 
 def _absorb(producer: Reduce, reader: Stage, load: Load) -> Reduce:
     assert isinstance(reader, Map)
-    moved = producer.map(lambda part: substitute(part, _bindings(producer, load)))
-    finish = rewrite(
-        reader.value, tvm.ir.TensorLoad, lambda x: moved.finish if equal(x, load) else x
+    moved = producer.map(lambda part: tir.substitute(part, _bindings(producer, load)))
+    finish = tir.rewrite(
+        reader.value, tvm.ir.TensorLoad, lambda x: moved.finish if tir.equal(x, load) else x
     )
     return replace(moved, axes=reader.axes, target=reader.target, finish=finish)

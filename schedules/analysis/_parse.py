@@ -7,35 +7,9 @@ from typing import Any, TypeGuard
 import tvm
 from tvm import s_tir, tirx
 
+from topi import tir
 from topi.spec import accumulator, is_integer
-from topi.tir import (
-    ACCUMULATE,
-    COMBINE,
-    EITHER,
-    GROUP,
-    ROW_STEP,
-    TOTAL,
-    TRUE,
-    UNSCHEDULED,
-    WINNER,
-    Buffer,
-    Code,
-    Expr,
-    Load,
-    Root,
-    Stmt,
-    Var,
-    collect,
-    dtype_of,
-    equal,
-    i64,
-    is_constant,
-    rewrite,
-    simplify,
-    substitute,
-    uses,
-    variable,
-)
+from topi.tir import Buffer, Code, Expr, Load, Root, Stmt, Var, i64
 
 from ._stages import (
     Accumulate,
@@ -72,33 +46,37 @@ def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
         for child in node.seq:
             yield from _walk(child, axes, scratch)
     elif isinstance(node, tirx.For) and node.step is None:
-        var = variable(node.loop_var.name)
-        body = substitute(node.body, {node.loop_var: var.astype(dtype_of(node.loop_var))})
+        var = tir.variable(node.loop_var.name)
+        body = tir.substitute(node.body, {node.loop_var: var.astype(tir.dtype_of(node.loop_var))})
         start, extent = node.min, i64(node.extent)
-        if not is_constant(start, 0):
-            extent = i64(simplify(start + node.extent)) - i64(start)
+        if not tir.is_constant(start, 0):
+            extent = i64(tir.simplify(start + node.extent)) - i64(start)
         axes = (*axes, Axis(var, extent))
         if node.kind == tirx.ForKind.SERIAL:
             for stage in _walk(body, axes, scratch):
-                stage = stage if dtype_of(node.loop_var) == "int64" else stage.map(_widened)
-                yield stage if is_constant(start, 0) else _shifted(stage, var, _widened(i64(start)))
+                stage = stage if tir.dtype_of(node.loop_var) == "int64" else stage.map(_widened)
+                yield (
+                    stage
+                    if tir.is_constant(start, 0)
+                    else _shifted(stage, var, _widened(i64(start)))
+                )
         elif (
             node.kind == tirx.ForKind.PARALLEL
             and len(axes) == 1
             and _is_plain(body)
-            and is_constant(start, 0)
+            and tir.is_constant(start, 0)
         ):
             yield Loops(axes, body)
         else:
             raise UnknownFormError(f"the loop over {var.name} is already scheduled")
-    elif _is_attribute(node, UNSCHEDULED) and not axes:
+    elif _is_attribute(node, tir.UNSCHEDULED) and not axes:
         pass
-    elif _is_attribute(node, TOTAL) and not axes:
+    elif _is_attribute(node, tir.TOTAL) and not axes:
         for stage in _walk(node.body, (), scratch):
             yield replace(stage, is_total=True) if isinstance(stage, Scatter) else stage
-    elif _is_attribute(node, GROUP):
+    elif _is_attribute(node, tir.GROUP):
         yield _group(node, axes)
-    elif _is_attribute(node, EITHER) and not axes:
+    elif _is_attribute(node, tir.EITHER) and not axes:
         choice, holds = node.body, node.body.condition
         for side, only_if in (choice.then_case, holds), (choice.else_case, tirx.Not(holds)):
             yield from (replace(stage, only_if=only_if) for stage in _walk(side, (), scratch))
@@ -114,46 +92,54 @@ def _widened(root: Root) -> Root:
     """Arithmetic on 32-bit indices and lengths, made in 64 bits. Casts would hide strides."""
 
     def wide(value: Any) -> Expr:
-        if isinstance(value, tirx.Cast) and not loads(value) and is_integer(dtype_of(value.value)):
-            return wide(value.value) if dtype_of(value) in ("int32", "int64") else i64(value)
-        if isinstance(value, _ARITHMETIC) and not loads(value) and dtype_of(value) == "int32":
+        if (
+            isinstance(value, tirx.Cast)
+            and not loads(value)
+            and is_integer(tir.dtype_of(value.value))
+        ):
+            return wide(value.value) if tir.dtype_of(value) in ("int32", "int64") else i64(value)
+        if isinstance(value, _ARITHMETIC) and not loads(value) and tir.dtype_of(value) == "int32":
             return type(value)(wide(value.a), wide(value.b))
         return i64(value)
 
     def change(node: Any) -> Expr:
         if isinstance(node, tirx.Cast):
-            return wide(node) if dtype_of(node) == "int64" else node
+            return wide(node) if tir.dtype_of(node) == "int64" else node
         return node.source[tuple(map(wide, node.indices))]
 
-    return rewrite(root, (tirx.Cast, tvm.ir.TensorLoad), change)
+    return tir.rewrite(root, (tirx.Cast, tvm.ir.TensorLoad), change)
 
 
 def _shifted(stage: Stage, var: Var, start: Expr) -> Stage:
     if not isinstance(stage, Reduce) or any(var.same_as(axis.var) for axis in stage.axes):
         raise UnknownFormError(f"the loop over {var.name} does not start at 0")
-    return stage.map(lambda part: substitute(part, {var: start + var}))
+    return stage.map(lambda part: tir.substitute(part, {var: start + var}))
 
 
 def _walk_block(node: s_tir.SBlockRealize, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
     block = node.block
-    if block.match_buffers or not is_constant(node.predicate, 1) or (axes and block.alloc_buffers):
+    if (
+        block.match_buffers
+        or not tir.is_constant(node.predicate, 1)
+        or (axes and block.alloc_buffers)
+    ):
         raise UnknownFormError(f"the block {block.name_hint} has a predicate or buffers of its own")
     scratch.extend(block.alloc_buffers)
     bindings = list(zip(block.iter_vars, node.iter_values, strict=True))
     values = {it.var: value for it, value in bindings}
-    body = substitute(block.body, values)
+    body = tir.substitute(block.body, values)
     if block.init is None:
         yield from _walk(body, axes, scratch)
         return
     reduced = [value for it, value in bindings if it.iter_type == tirx.IterVar.CommReduce]
-    over = tuple(axis for axis in axes if uses(reduced, axis.var))
+    over = tuple(axis for axis in axes if tir.uses(reduced, axis.var))
     spatial = tuple(axis for axis in axes if axis not in over)
-    yield _reduce(substitute(block.init, values), body, spatial, over)
+    yield _reduce(tir.substitute(block.init, values), body, spatial, over)
 
 
 def _map(store: tirx.BufferStore, axes: Axes) -> Map:
     target = store.buffer[tuple(store.indices)]
-    if uses(store.value, store.buffer) and not equal(store.value, target):
+    if tir.uses(store.value, store.buffer) and not tir.equal(store.value, target):
         raise UnknownFormError(f"a loop reads {store.buffer.name}, which it also writes")
     _require_distinct_targets(target, axes)
     return Map(axes, target, store.value)
@@ -163,28 +149,28 @@ def _require_distinct_targets(target: Load, axes: Axes) -> None:
     indices = [
         i64(index.value if isinstance(index, tirx.Cast) else index) for index in target.indices
     ]
-    wide = [axis.var for axis in axes if not is_constant(axis.extent, 1)]
+    wide = [axis.var for axis in axes if not tir.is_constant(axis.extent, 1)]
     if not all(any(index.same_as(var) for index in indices) for var in wide):
         raise UnknownFormError(f"two iterations may write one element of {target.source.name}")
 
 
 def _scatter(node: Stmt, axes: Axes) -> Scatter:
-    guard = TRUE
+    guard = tir.TRUE
     if isinstance(node, tirx.IfThenElse) and node.else_case is None:
         guard, node = node.condition, node.then_case
-    if _is_attribute(node, WINNER):
+    if _is_attribute(node, tir.WINNER):
         target, value, _ = tirx.stmt_list(node.body)
         return Winners(axes, target.value, value.value, guard, str(node.value.value))
-    if _is_attribute(node, ROW_STEP):
+    if _is_attribute(node, tir.ROW_STEP):
         target, term, rate, eps, *accumulator = (x.value for x in tirx.stmt_list(node.body)[:-1])
         return RowStep(axes, target, term, guard, "add", rate, eps, next(iter(accumulator), None))
-    if _is_attribute(node, ACCUMULATE):
+    if _is_attribute(node, tir.ACCUMULATE):
         old, *shown, total, _ = tirx.stmt_list(node.body.body)
         reduction, include_self = str(node.body.value.value), bool(int(node.value))
         combiner, averages = "mul" if reduction == "mul" else "add", reduction == "mean"
         update = _update(shown, total)
         return Accumulate(axes, old.value, update, guard, combiner, averages, include_self)
-    if not _is_attribute(node, COMBINE):
+    if not _is_attribute(node, tir.COMBINE):
         raise UnknownFormError(f"it holds a statement of the kind {type(node).__name__}")
     *shown, store = tirx.stmt_list(node.body)
     target = store.buffer[tuple(store.indices)]
@@ -193,7 +179,7 @@ def _scatter(node: Stmt, axes: Axes) -> Scatter:
 
 def _update(shown: list[tirx.Evaluate], store: tirx.BufferStore) -> Expr:
     """TVM drops a statement that only evaluates the integer 0."""
-    return shown[0].value if shown else tirx.const(0, dtype_of(store.buffer))
+    return shown[0].value if shown else tirx.const(0, tir.dtype_of(store.buffer))
 
 
 def _group(node: tirx.AttrStmt, axes: Axes) -> Group:
@@ -214,29 +200,39 @@ def _reduce(init: Stmt, step: Stmt, axes: Axes, over: Axes) -> Stage:
         code = Code()
         code.emit(init)
         with code.grid([axis.extent for axis in over]) as steps:
-            code.emit(substitute(step, dict(zip((a.var for a in over), steps, strict=True))))
+            code.emit(tir.substitute(step, dict(zip((a.var for a in over), steps, strict=True))))
         return Loops(axes, code.result())
     target = step.buffer[tuple(step.indices)]
     _require_distinct_targets(target, axes)
-    dtype = dtype_of(target)
-    if isinstance(step.value, tirx.Add) and equal(step.value.a, target):
-        total = variable("total", accumulator(dtype))
+    dtype = tir.dtype_of(target)
+    if isinstance(step.value, tirx.Add) and tir.equal(step.value.a, target):
+        total = tir.variable("total", accumulator(dtype))
         value = tirx.Add(total, step.value.b.astype(accumulator(dtype)))
     else:
-        total = variable("total", dtype)
-        value = rewrite(step.value, tvm.ir.TensorLoad, lambda x: total if equal(x, target) else x)
+        total = tir.variable("total", dtype)
+        value = tir.rewrite(
+            step.value, tvm.ir.TensorLoad, lambda x: total if tir.equal(x, target) else x
+        )
     return Reduce(
-        axes, target, value, over, total, init.value.astype(dtype_of(total)), total.astype(dtype)
+        axes,
+        target,
+        value,
+        over,
+        total,
+        init.value.astype(tir.dtype_of(total)),
+        total.astype(dtype),
     )
 
 
 def _is_plain(body: Stmt) -> bool:
-    loops = collect(body, tirx.For)
-    return not collect(body, s_tir.SBlock) and all(x.kind == tirx.ForKind.SERIAL for x in loops)
+    loops = tir.collect(body, tirx.For)
+    return not tir.collect(body, s_tir.SBlock) and all(x.kind == tirx.ForKind.SERIAL for x in loops)
 
 
 def _without_unit_axes(stage: S) -> S:
     if isinstance(stage, RowStep | Winners):
         return stage
-    zeros = {axis.var: i64(0) for axis in stage.all_axes() if is_constant(axis.extent, 1)}
-    return keep_axes(stage.map(lambda part: substitute(part, zeros)), lambda a: a.var not in zeros)
+    zeros = {axis.var: i64(0) for axis in stage.all_axes() if tir.is_constant(axis.extent, 1)}
+    return keep_axes(
+        stage.map(lambda part: tir.substitute(part, zeros)), lambda a: a.var not in zeros
+    )

@@ -11,26 +11,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    EVERY_MEMBER,
-    POSITION,
-    Buffer,
-    Expr,
-    Load,
-    Var,
-    collect,
-    distinct,
-    dtype_of,
-    equal,
-    i64,
-    is_constant,
-    positions,
-    rewrite,
-    rewrite_calls,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, Load, Var, i64
 
 from ._checks import without_requirements
 from ._folds import Fold
@@ -43,7 +25,7 @@ _LONGEST_SUM = 1024  # within a row, where terms are not summed in blocks
 
 
 @dataclass(frozen=True, eq=False)
-class Grouping:
+class MemberRanks:
     """A group has `length` members from the rank `start` on. `row` is that of the rank `rank`."""
 
     start: Expr
@@ -62,7 +44,7 @@ class Pass(Stage):
 
     row: Var
     row_count: Expr
-    grouping: Grouping | None
+    grouping: MemberRanks | None
     on_rows: tuple[Store, ...]
     totals: tuple[Reduce, ...]  # over a group's rows
     on_groups: tuple[Store, ...]
@@ -96,7 +78,7 @@ class Shared:
 
     def join(self, stage: Stage) -> bool:
         """Adds the stage if it fits. One that only fills an array belongs with its scatter."""
-        if not isinstance(stage, Map | Reduce) or not is_constant(stage.only_if, 1):
+        if not isinstance(stage, Map | Reduce) or not tir.is_constant(stage.only_if, 1):
             return False
         own, others = _read(stage), [x for member in self.stages for x in _touched(member)]
         if _meet(stage.written(), [*own, *others]) or not own:
@@ -104,7 +86,7 @@ class Shared:
         if isinstance(stage, Reduce) and not Fold.of(stage):
             return False
         written = [x.target.source for x in self.stages]
-        chosen = [x.marker() for x in positions(stage.parts())]
+        chosen = [x.marker() for x in tir.positions(stage.parts())]
         if _meet(_sources([chosen, [x.extent for x in stage.all_axes()]]), written):
             return False  # all checks are made ahead of the pass
         if role := self._as_total(stage) or self._as_rows(stage) or self._as_sum(stage):
@@ -122,7 +104,7 @@ class Shared:
     def finished(self, lowered: Callable[[Any], Any]) -> Pass:
         """`lowered` flattens a stage or a term."""
         assert self.row_count is not None
-        row, group, rank = map(variable, ("row", "group", "rank"))
+        row, group, rank = map(tir.variable, ("row", "group", "rank"))
         parts: dict[str, list[Any]] = {x: [] for x in ("on_rows", "totals", "on_groups", "sums")}
         outer, grouping = Axis(row, self.row_count), None
         for stage, role in self.roles.items():
@@ -131,8 +113,8 @@ class Shared:
                 assert isinstance(stage, Reduce)
                 start, marker = _start(stage, group), _member_of(stage)
                 outer, order = Axis(group, stage.axes[0].extent), loads(marker.args[0])[-1].source
-                length = substitute(stage.over[0].extent, {stage.axes[0].var: group})
-                grouping = Grouping(*lowered([start, length, rank, i64(order[rank])]))
+                length = tir.substitute(stage.over[0].extent, {stage.axes[0].var: group})
+                grouping = MemberRanks(*lowered([start, length, rank, i64(order[rank])]))
                 stage = _at(stage.map(_replacing(marker, row)), stage.axes[0].var, group)
                 stage = replace(stage, axes=stage.axes[1:], over=())
             elif role == "sums":
@@ -169,10 +151,10 @@ class Shared:
             return None
         if first and not (
             self.same(group.extent, first.axes[0].extent)
-            and equal(_rows_of(stage, group.var), _rows_of(first, group.var))
+            and tir.equal(_rows_of(stage, group.var), _rows_of(first, group.var))
         ):
             return None
-        if uses(_replacing(marker, i64(0))(stage.value), stage.over[0].var):
+        if tir.uses(_replacing(marker, i64(0))(stage.value), stage.over[0].var):
             return None
         count, own = marker.args[1], [stage.initial, stage.finish]
         is_aligned = self._reads(stage.value, "on_rows", marker) and not self._reads_any(own)
@@ -210,7 +192,7 @@ class Shared:
         """Whether all that `root` reads of the pass's arrays is in that row, at that level."""
         roles = ("totals", "on_groups") if level == "groups" else (level,)
         return all(
-            self.roles[stage] in roles and equal(load.indices[0], row)
+            self.roles[stage] in roles and tir.equal(load.indices[0], row)
             for load in loads(root)
             for stage in self.stages
             if load.source.same_as(stage.target.source)
@@ -231,7 +213,9 @@ def share_passes(
         shared.shrunk = [
             x
             for stage, role in shared.roles.items()
-            if role != "sums" and uses(scratch, x := stage.target.source) and not uses(others, x)
+            if role != "sums"
+            and tir.uses(scratch, x := stage.target.source)
+            and not tir.uses(others, x)
             if all(isinstance(n, tirx.IntImm) for n in x.ty.shape[1:])
         ]
         if shared.is_worthwhile:
@@ -245,7 +229,7 @@ def share_passes(
 def _unread(scratch: Sequence[Buffer], some: list[Stage], stages: Sequence[Stage]) -> list[Buffer]:
     """The scratch that only `some` of the stages touch."""
     others = [x for stage in stages if stage not in some for x in _touched(stage)]
-    return [x for x in scratch if not uses(others, x)]
+    return [x for x in scratch if not tir.uses(others, x)]
 
 
 def _grown(stages: list[Stage], same: SameLength) -> tuple[Shared, list[Stage], list[Stage]]:
@@ -264,7 +248,7 @@ def _grown(stages: list[Stage], same: SameLength) -> tuple[Shared, list[Stage], 
 
 def cuts(root: object, var: Var) -> list[int]:
     """Where a choice in `root` changes along `var`, as between the parts of a concatenation."""
-    return sorted({int(x.b) for x in collect(root, tirx.LT) if is_cut(x, var)})
+    return sorted({int(x.b) for x in tir.collect(root, tirx.LT) if is_cut(x, var)})
 
 
 def is_cut(test: Any, var: Var) -> bool:
@@ -281,9 +265,9 @@ def _is_narrow(stage: Store, inner: Axes) -> bool:
     if not all(isinstance(axis.extent, tirx.IntImm) and int(axis.extent) for axis in inner):
         return False
     summed = prod(int(x.extent) for x in inner if x not in stage.axes)
-    chosen = [x.marker() for x in positions(stage.parts())]
+    chosen = [x.marker() for x in tir.positions(stage.parts())]
     fits = prod(int(x.extent) for x in inner) <= _WIDEST_ROW and summed <= _LONGEST_SUM
-    return fits and not any(uses(chosen, axis.var) for axis in inner)
+    return fits and not any(tir.uses(chosen, axis.var) for axis in inner)
 
 
 def _is_product(stage: Store, inner: Axes) -> bool:
@@ -291,22 +275,22 @@ def _is_product(stage: Store, inner: Axes) -> bool:
     if not isinstance(stage, Reduce) or len(found := loads(stage.value)) != 2:
         return False
     outer = next(axis for axis in stage.all_axes() if axis not in inner)
-    return not any(all(uses(load, x.var) for x in (outer, *inner)) for load in found)
+    return not any(all(tir.uses(load, x.var) for x in (outer, *inner)) for load in found)
 
 
 def _member_of(stage: Reduce) -> Any:
     """The position of a group's member among the rows, if each row is in one group."""
-    found = [x.marker() for x in positions(stage.value) if x.axis == EVERY_MEMBER]
+    found = [x.marker() for x in tir.positions(stage.value) if x.axis == tir.EVERY_MEMBER]
     return found[0] if len(found) == 1 else None
 
 
 def _start(stage: Reduce, group: Var) -> Any:
     start = start_of_ragged(stage.map(without_requirements))
-    return None if start is None else substitute(start, {stage.axes[0].var: group})
+    return None if start is None else tir.substitute(start, {stage.axes[0].var: group})
 
 
 def _rows_of(stage: Reduce, group: Var) -> Expr:
-    return substitute(_member_of(stage), {stage.axes[0].var: group, stage.over[0].var: i64(0)})
+    return tir.substitute(_member_of(stage), {stage.axes[0].var: group, stage.over[0].var: i64(0)})
 
 
 def _scattered_rows(
@@ -315,27 +299,34 @@ def _scattered_rows(
     def is_scattered(load: Load) -> bool:
         shape, (first, *_) = load.source.ty.shape, load.indices
         has_rows = all(isinstance(n, tirx.IntImm) for n in shape[1:])
-        has_no_order = bool(positions(first)) or (row is not None and uses(first, row))
+        has_no_order = bool(tir.positions(first)) or (row is not None and tir.uses(first, row))
         return (
-            has_rows and has_no_order and not uses(first, group) and not uses(shrunk, load.source)
+            has_rows
+            and has_no_order
+            and not tir.uses(first, group)
+            and not tir.uses(shrunk, load.source)
         )
 
     found = (x for x in loads(root) if len(x.indices) and is_scattered(x))
-    starts = distinct(x.source[(x.indices[0], *(i64(0) for _ in x.indices[1:]))] for x in found)
+    starts = tir.distinct(x.source[(x.indices[0], *(i64(0) for _ in x.indices[1:]))] for x in found)
     return [(x, prod(map(int, x.source.ty.shape[1:]))) for x in starts]
 
 
 def _at(stage: Any, var: Var, value: Var) -> Any:
-    return stage.map(lambda part: substitute(part, {var: value}))
+    return stage.map(lambda part: tir.substitute(part, {var: value}))
 
 
 def _replacing(marker: Expr, row: Expr) -> Callable[[Any], Any]:
-    return lambda part: rewrite_calls(part, POSITION, lambda x: row if equal(x, marker) else x)
+    return lambda part: tir.rewrite_calls(
+        part, tir.POSITION, lambda x: row if tir.equal(x, marker) else x
+    )
 
 
 def _reading(load: Load, value: Expr) -> Callable[[Any], Any]:
-    known = value.astype(dtype_of(load))
-    return lambda part: rewrite(part, tvm.ir.TensorLoad, lambda x: known if equal(x, load) else x)
+    known = value.astype(tir.dtype_of(load))
+    return lambda part: tir.rewrite(
+        part, tvm.ir.TensorLoad, lambda x: known if tir.equal(x, load) else x
+    )
 
 
 def _terms(stage: Store) -> list[Any]:

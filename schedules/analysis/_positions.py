@@ -5,29 +5,17 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from topi.tir import (
-    POSITION,
-    Buffer,
-    Code,
-    Expr,
-    Position,
-    Root,
-    all_of,
-    calls,
-    equal,
-    i64,
-    positions,
-    rewrite_calls,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, Position, Root, i64
 
 
 def all_inside(root: object) -> Expr:
     """Whether `unchecked(root)` is right."""
-    return all_of(index.inside() for index in positions(root))
+    return tir.all_of(index.inside() for index in tir.positions(root))
 
 
 def unchecked(root: Root) -> Root:
-    return rewrite_calls(root, POSITION, lambda call: Position.of(call).unchecked())
+    return tir.rewrite_calls(root, tir.POSITION, lambda call: Position.of(call).unchecked())
 
 
 def bind_positions(
@@ -55,5 +43,7 @@ def resolve_position(code: Code, index: Position, flag: Buffer | None) -> Expr:
 
 def replace_positions(root: Root, value_of: Callable[[Position], Expr]) -> Root:
     """Calls `value_of` once for each distinct position."""
-    bound = [(call, value_of(Position.of(call))) for call in calls(root, POSITION)]
-    return rewrite_calls(root, POSITION, lambda x: next(v for call, v in bound if equal(call, x)))
+    bound = [(call, value_of(Position.of(call))) for call in tir.calls(root, tir.POSITION)]
+    return tir.rewrite_calls(
+        root, tir.POSITION, lambda x: next(v for call, v in bound if tir.equal(call, x))
+    )

@@ -7,29 +7,8 @@ from typing import Any, TypeVar
 
 from tvm import tirx
 
-from topi.tir import (
-    POSITION,
-    REQUIRE,
-    Buffer,
-    Code,
-    Expr,
-    Load,
-    Position,
-    Requirement,
-    Var,
-    calls,
-    collect,
-    equal,
-    i64,
-    is_constant,
-    positions,
-    rewrite_calls,
-    simplify,
-    substitute,
-    throw,
-    uses,
-    with_choices_shown,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, Load, Position, Requirement, Var, i64
 
 from ..thresholds import Thresholds
 from ._checks import Check, position_checks, report, requirement_checks, without_requirements
@@ -98,7 +77,7 @@ class Program:
             self.memory.allocate_scratch(code)
             yield failed
         with code.when(failed[0] != 0):
-            code.evaluate(throw())
+            code.evaluate(tir.throw())
 
     def finish(
         self, code: Code, rules: list[str], rounded: Callable[[Expr], Expr] = lambda x: x
@@ -111,17 +90,17 @@ class Program:
 
 def prepare(func: tirx.PrimFunc, options: Options, shares_passes: bool = False) -> Program:
     """Raises UnknownFormError for a function that is not made of stages."""
-    func = func.with_body(with_choices_shown(func.body))
+    func = func.with_body(tir.with_choices_shown(func.body))
     if not options.check_indices:
         func = func.with_body(
-            rewrite_calls(func.body, POSITION, lambda x: Position.of(x).trusted().marker())
+            tir.rewrite_calls(func.body, tir.POSITION, lambda x: Position.of(x).trusted().marker())
         )
     stages, scratch = parse(func)
     loop_vars = [axis.var for stage in stages for axis in stage.all_axes()]
     on_shapes = [
         call
-        for call in calls([func.attrs.get(REQUIRES), *(x.parts() for x in stages)], REQUIRE)
-        if not loads(call) and not any(uses(call, var) for var in loop_vars)
+        for call in tir.calls([func.attrs.get(REQUIRES), *(x.parts() for x in stages)], tir.REQUIRE)
+        if not loads(call) and not any(tir.uses(call, var) for var in loop_vars)
     ]
     if on_shapes:
         stages = [stage.map(lambda x: without_requirements(x, on_shapes)) for stage in stages]
@@ -154,7 +133,7 @@ def _steps(stages: Iterable[Stage | Shared], memory: Memory, same: SameLength) -
             step = _step(stage, memory, same)
         found = step.checks
         checks = [x for k, x in enumerate(found) if not any(map(x.is_same, made + found[:k]))]
-        made += checks if is_constant(step.stage.only_if, 1) else []
+        made += checks if tir.is_constant(step.stage.only_if, 1) else []
         yield replace(step, checks=checks)
 
 
@@ -209,11 +188,11 @@ def _with_rows(step: Step, stage: Scatter, memory: Memory) -> Step:
 
 
 def _refuse_unknown_uses(stage: Stage) -> None:
-    if isinstance(stage, Loops) and positions(stage.body):
+    if isinstance(stage, Loops) and tir.positions(stage.body):
         raise UnknownFormError("a hand-written loop checks an index")
-    variables = collect(stage.parts(), tirx.Var)
-    accesses = len(loads(stage.parts())) + len(collect(stage.parts(), tirx.BufferStore))
-    declared = len(collect(stage.parts(), tirx.AllocBuffer))
+    variables = tir.collect(stage.parts(), tirx.Var)
+    accesses = len(loads(stage.parts())) + len(tir.collect(stage.parts(), tirx.BufferStore))
+    declared = len(tir.collect(stage.parts(), tirx.AllocBuffer))
     if sum(map(tirx.is_buffer_var, variables)) > accesses + declared:
         raise UnknownFormError("a buffer is used by its address")
 
@@ -223,9 +202,13 @@ def _private_axes(stage: Scatter) -> Axes:
 
     def owns(index: Expr, var: Var) -> bool:
         others = (axis.var for axis in stage.axes if not axis.var.same_as(var))
-        if not uses(index, var) or loads(index) or any(uses(index, other) for other in others):
+        if (
+            not tir.uses(index, var)
+            or loads(index)
+            or any(tir.uses(index, other) for other in others)
+        ):
             return False
-        step = simplify(substitute(index, {var: var + 1}) - index)
+        step = tir.simplify(tir.substitute(index, {var: var + 1}) - index)
         return isinstance(step, tirx.IntImm) and int(step) != 0
 
     return tuple(a for a in stage.axes if any(owns(index, a.var) for index in stage.target.indices))
@@ -235,28 +218,28 @@ def _length_comparison(requirements: list[Requirement]) -> SameLength:
     """Compares lengths, knowing the equalities that the kernel checks before it starts."""
     aliases: dict[Expr, Expr] = {}
     for requirement in requirements:
-        value, wanted = substitute([requirement.value, requirement.low], aliases)
-        if equal(requirement.low, requirement.high):
+        value, wanted = tir.substitute([requirement.value, requirement.low], aliases)
+        if tir.equal(requirement.low, requirement.high):
             value, wanted = (value, wanted) if isinstance(value, tirx.Var) else (wanted, value)
-            if isinstance(value, tirx.Var) and not uses(wanted, value):
-                aliases = {var: substitute(x, {value: wanted}) for var, x in aliases.items()}
+            if isinstance(value, tirx.Var) and not tir.uses(wanted, value):
+                aliases = {var: tir.substitute(x, {value: wanted}) for var, x in aliases.items()}
                 aliases[value] = wanted
 
     def same(first: Expr, second: Expr) -> bool:
-        first, second = substitute([first, second], aliases)
-        return equal(first, second) or equal(simplify(first), simplify(second))
+        first, second = tir.substitute([first, second], aliases)
+        return tir.equal(first, second) or tir.equal(tir.simplify(first), tir.simplify(second))
 
     return same
 
 
 def _copies_itself(stage: Stage) -> bool:
-    return isinstance(stage, Map) and equal(stage.target, stage.value)
+    return isinstance(stage, Map) and tir.equal(stage.target, stage.value)
 
 
 def scatter_rows(step: Step) -> tuple[Axes, Axes]:
     """A scatter's axes that choose a destination row, and those that run along the row."""
     stage = step.stage
     assert isinstance(stage, Scatter)
-    choosers = [stage.guard, *(index.raw for index in positions(stage.parts()))]
+    choosers = [stage.guard, *(index.raw for index in tir.positions(stage.parts()))]
     choosers += [axis.var for axis in stage.axes if axis not in step.private]
     return split_rows(stage.axes, choosers + [axis.var for axis in stage.axes[:1]])

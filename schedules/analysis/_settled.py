@@ -11,59 +11,37 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    POSITION,
-    REQUIRE,
-    TRUE,
-    TRUSTED,
-    Call,
-    Expr,
-    Position,
-    Requirement,
-    all_of,
-    calls,
-    distinct,
-    dtype_of,
-    equal,
-    guarded,
-    i64,
-    is_call,
-    is_constant,
-    positions,
-    rewrite_calls,
-    uses,
-    without_checks,
-)
+from topi import tir
+from topi.tir import CallExpr, Expr, Position, Requirement, i64
 
 from ._checks import Check, position_check
 from ._stages import Axis, S, Stage, change_axes, loads
 
 _RANGE = "a reduction's range must not decrease or overrun, but %lld is outside %lld to %lld"
-_NOT_FOLDING = "raise", "strict", "fast", TRUSTED
+_NOT_FOLDING = "raise", "strict", "fast", tir.TRUSTED
 
 
 def settle(stage: S) -> tuple[S, list[Check]]:
     """The stage, in which no position lies in another, and the checks that must precede it."""
     for axis in stage.all_axes():
-        if loads(axis.extent) and not calls(axis.extent, REQUIRE):
+        if loads(axis.extent) and not tir.calls(axis.extent, tir.REQUIRE):
             stage = _with_checked_range(stage, axis)
     stage, bounded = _without_bounded(stage)
     stage, conditional = _without_finer_conditions(stage)
     bounded += conditional
-    extents, found = [axis.extent for axis in stage.all_axes()], positions(stage.parts())
-    if not positions([*extents, *(x.marker().args for x in found)]):
+    extents, found = [axis.extent for axis in stage.all_axes()], tir.positions(stage.parts())
+    if not tir.positions([*extents, *(x.marker().args for x in found)]):
         return stage, bounded
-    inner = positions([*extents, *(x.raw for x in found)])
+    inner = tir.positions([*extents, *(x.raw for x in found)])
     # A bad inner index spoils an outer one that raises, so the stage notices it in passing.
-    unnoticed = calls([*extents, *(x.raw for x in found if not _can_fail(x))], POSITION)
+    unnoticed = tir.calls([*extents, *(x.raw for x in found if not _can_fail(x))], tir.POSITION)
     checks = []
     for index in inner:
         if check := position_check(stage, _plain(index)):
-            is_first = any(equal(index.marker(), x) for x in unnoticed)
+            is_first = any(tir.equal(index.marker(), x) for x in unnoticed)
             checks.append(made_first(check) if is_first else check)
     stage = change_axes(
-        stage, lambda axes: tuple(replace(x, extent=without_checks(x.extent)) for x in axes)
+        stage, lambda axes: tuple(replace(x, extent=tir.without_checks(x.extent)) for x in axes)
     )
     return stage.map(_outermost_only), bounded + checks
 
@@ -74,49 +52,51 @@ def _without_finer_conditions(stage: S) -> tuple[S, list[Check]]:
 
     def is_finer(index: Position) -> bool:
         return index.is_in_branch and any(
-            uses(index.when, x.var) and not uses(index.raw, x.var) for x in stage.all_axes()
+            tir.uses(index.when, x.var) and not tir.uses(index.raw, x.var) for x in stage.all_axes()
         )
 
-    def harmless(call: Call) -> Expr:
+    def harmless(call: CallExpr) -> Expr:
         if not is_finer(index := Position.of(call)):
             return call
         if check := position_check(stage, _plain(index)):
             checks.append(made_first(check))
-        return replace(index, when=FALSE).marker()
+        return replace(index, when=tir.FALSE).marker()
 
-    if not any(map(is_finer, positions(stage.parts()))):
+    if not any(map(is_finer, tir.positions(stage.parts()))):
         return stage, []
-    return stage.map(lambda part: rewrite_calls(part, POSITION, harmless)), checks
+    return stage.map(lambda part: tir.rewrite_calls(part, tir.POSITION, harmless)), checks
 
 
 def made_first(check: Check) -> Check:
     return (
-        replace(check, make_first=TRUE, can_fail_midway=False) if check.can_fail_midway else check
+        replace(check, make_first=tir.TRUE, can_fail_midway=False)
+        if check.can_fail_midway
+        else check
     )
 
 
 def _can_fail(index: Position) -> bool:
-    return index.raises and not is_constant(index.valid(), 1)
+    return index.raises and not tir.is_constant(index.valid(), 1)
 
 
 def _plain(index: Position) -> Position:
-    when = None if index.when is None else without_checks(index.when)
-    return replace(index, raw=without_checks(index.raw), when=when)
+    when = None if index.when is None else tir.without_checks(index.when)
+    return replace(index, raw=tir.without_checks(index.raw), when=when)
 
 
 def _outermost_only(root: Expr) -> Expr:
-    def outermost(call: Call) -> Expr:
-        if not is_call(call, POSITION):
+    def outermost(call: CallExpr) -> Expr:
+        if not tir.is_call(call, tir.POSITION):
             return call
         index = Position.of(call)
         plain, inner = (
             _plain(index),
-            [_plain(x).valid() for x in positions(index.raw) if _can_fail(x)],
+            [_plain(x).valid() for x in tir.positions(index.raw) if _can_fail(x)],
         )
         if not inner or not _can_fail(index):
             return plain.marker()
-        spoilt = tirx.max_value(dtype_of(index.raw))
-        return replace(plain, raw=tirx.Select(all_of(inner), plain.raw, spoilt)).marker()
+        spoilt = tirx.max_value(tir.dtype_of(index.raw))
+        return replace(plain, raw=tirx.Select(tir.all_of(inner), plain.raw, spoilt)).marker()
 
     return tvm_ffi.structural_map(root, (tvm.ir.Call, outermost), order="pre")
 
@@ -125,21 +105,23 @@ def _with_checked_range(stage: S, axis: Axis) -> S:
     """One check of a range's two ends stands for that of each of its turns."""
     extent = axis.extent
     end, start = (extent.a, extent.b) if isinstance(extent, tirx.Sub) else (extent, i64(0))
-    turns = axis.var if is_constant(start, 0) else start + axis.var
+    turns = axis.var if tir.is_constant(start, 0) else start + axis.var
 
     def walks(index: Position) -> bool:
-        return index.when is None and index.mode in _NOT_FOLDING and equal(index.raw, turns)
+        return index.when is None and index.mode in _NOT_FOLDING and tir.equal(index.raw, turns)
 
-    lengths = distinct(x.length for x in positions(stage.parts()) if walks(x))
+    lengths = tir.distinct(x.length for x in tir.positions(stage.parts()) if walks(x))
     limit = reduce(tirx.min, lengths) if lengths else tirx.max_value("int64")
     lowest = i64(0) if lengths else tirx.min_value("int64")
     fits = Requirement(start, lowest, limit, _RANGE), Requirement(end, start, limit, _RANGE)
-    checked = Axis(axis.var, guarded(all_of(x.marker() for x in fits), extent, i64(0)))
+    checked = Axis(axis.var, tir.guarded(tir.all_of(x.marker() for x in fits), extent, i64(0)))
     stage = change_axes(
         stage, lambda axes: tuple(checked if x.var.same_as(axis.var) else x for x in axes)
     )
     return stage.map(
-        lambda part: rewrite_calls(part, POSITION, lambda x: turns if walks(Position.of(x)) else x)
+        lambda part: tir.rewrite_calls(
+            part, tir.POSITION, lambda x: turns if walks(Position.of(x)) else x
+        )
     )
 
 
@@ -147,7 +129,7 @@ def _without_bounded(stage: S) -> tuple[S, list[Check]]:
     """`x[i + j]` is in range if its last turn is. Only otherwise are its turns searched."""
     checks: list[Check] = []
 
-    def plain(call: Call) -> Expr:
+    def plain(call: CallExpr) -> Expr:
         index = Position.of(call)
         if (
             index.mode not in _NOT_FOLDING
@@ -159,9 +141,9 @@ def _without_bounded(stage: S) -> tuple[S, list[Check]]:
             checks.append(replace(check, make_first=top >= index.length, can_fail_midway=False))
         return index.raw
 
-    if not any(_largest(stage, x.raw) is not None for x in positions(stage.parts())):
+    if not any(_largest(stage, x.raw) is not None for x in tir.positions(stage.parts())):
         return stage, []
-    return stage.map(lambda part: rewrite_calls(part, POSITION, plain)), checks
+    return stage.map(lambda part: tir.rewrite_calls(part, tir.POSITION, plain)), checks
 
 
 def _largest(stage: Stage, index: Expr) -> Expr | None:

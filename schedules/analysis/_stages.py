@@ -8,32 +8,9 @@ from typing import Any, TypeVar
 import tvm
 from tvm import tirx
 
+from topi import tir
 from topi.spec import is_float
-from topi.tir import (
-    IF_THEN_ELSE,
-    POSITION,
-    TRUE,
-    Accumulation,
-    Binary,
-    Buffer,
-    Code,
-    Expr,
-    Load,
-    Stmt,
-    Var,
-    adagrad_rate,
-    collect,
-    dtype_of,
-    equal,
-    i64,
-    is_call,
-    product,
-    rewrite,
-    rewrite_calls,
-    substitute,
-    unravel_index,
-    uses,
-)
+from topi.tir import Accumulation, Binary, Buffer, Code, Expr, Load, Stmt, Var, i64
 
 DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 _DEEPEST_NEST = 3  # LLVM takes far more than linear time in the depth, so deeper loops become one
@@ -51,8 +28,8 @@ Values = dict[Var, Expr]  # a value for each axis
 
 
 def values_at(axes: Axes, flat: Expr) -> Values:
-    coords = unravel_index(flat, [axis.extent for axis in axes])
-    exact = rewrite(coords, DIVISIONS, truncating)
+    coords = tir.unravel_index(flat, [axis.extent for axis in axes])
+    exact = tir.rewrite(coords, DIVISIONS, truncating)
     return {axis.var: coord for axis, coord in zip(axes, exact, strict=True)}
 
 
@@ -78,28 +55,28 @@ def every(code: Code, axes: Axes, given: Values | None = None) -> Iterator[Value
         yield {}
         return
     extents, known = [axis.extent for axis in axes], [*(given or {}), *(x.var for x in axes)]
-    if len(axes) > _DEEPEST_NEST and not any(uses(extents, var) for var in known):
+    if len(axes) > _DEEPEST_NEST and not any(tir.uses(extents, var) for var in known):
         with code.loop("point", size(axes)) as point:
             yield bind_values(code, axes, point)
         return
     with every(code, axes[:-1], given) as outer:
         axis = axes[-1]
-        with code.loop(axis.var.name, substitute(axis.extent, (given or {}) | outer)) as var:
+        with code.loop(axis.var.name, tir.substitute(axis.extent, (given or {}) | outer)) as var:
             yield outer | {axis.var: var}
 
 
 def size(axes: Axes) -> Expr:
-    return i64(product(axis.extent for axis in axes))
+    return i64(tir.product(axis.extent for axis in axes))
 
 
 def loads(root: object) -> list[Load]:
-    return collect(root, tvm.ir.TensorLoad)
+    return tir.collect(root, tvm.ir.TensorLoad)
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     axes: Axes
-    only_if: Expr = field(default_factory=lambda: TRUE, kw_only=True)  # a condition on lengths
+    only_if: Expr = field(default_factory=lambda: tir.TRUE, kw_only=True)  # a condition on lengths
 
     @property
     def has_work(self) -> Expr:
@@ -133,7 +110,7 @@ class Loops(Stage):
     body: Stmt
 
     def written(self) -> list[Buffer]:
-        return [store.buffer for store in collect(self.body, tirx.BufferStore)]
+        return [store.buffer for store in tir.collect(self.body, tirx.BufferStore)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +138,7 @@ class Scatter(Store):
     @property
     def rounds_in_order(self) -> bool:
         """Whether its floats must round as in the plain loop."""
-        return is_float(dtype_of(self.target)) and not self.is_total
+        return is_float(tir.dtype_of(self.target)) and not self.is_total
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +160,7 @@ class Accumulate(Scatter):
     @property
     def _accumulation(self) -> Accumulation:
         reduction = "mean" if self.averages else self.combiner
-        return Accumulation(reduction, self.include_self, dtype_of(self.target))
+        return Accumulation(reduction, self.include_self, tir.dtype_of(self.target))
 
 
 @dataclass(frozen=True, eq=False)
@@ -219,13 +196,13 @@ class RowStep(Scatter):
 
     def accumulator_of(self, row: Expr) -> Load:
         assert self.accumulator is not None
-        return rewrite_calls(self.accumulator, POSITION, lambda _: row)
+        return tir.rewrite_calls(self.accumulator, tir.POSITION, lambda _: row)
 
     def rate_for(self, code: Code, row: Expr, squares: Expr | None) -> Expr:
         """A row's rate. With an accumulator, this adds the `squares` of the row's total to it."""
         if squares is None:
             return self.rate
-        return adagrad_rate(
+        return tir.adagrad_rate(
             code, self.accumulator_of(row), squares, self.width, self.rate, self.eps
         )
 
@@ -272,7 +249,7 @@ def change_axes(stage: S, change: Callable[[Axes], Axes]) -> S:
 
 def split_rows(axes: Axes, choosers: Sequence[Expr]) -> tuple[Axes, Axes]:
     """The axes up to the last one that `choosers` use, and the rest, which run along a row."""
-    cut = max((k + 1 for k, axis in enumerate(axes) if uses(choosers, axis.var)), default=0)
+    cut = max((k + 1 for k, axis in enumerate(axes) if tir.uses(choosers, axis.var)), default=0)
     return axes[:cut], axes[cut:]
 
 
@@ -281,5 +258,7 @@ def start_of_ragged(stage: Reduce) -> Expr | None:
     extent, group = stage.over[0].extent, stage.axes[0].var
     if len(stage.over) != 1 or not isinstance(extent, tirx.Sub) or not loads(extent.b):
         return None
-    end = extent.a.args[1] if is_call(extent.a, IF_THEN_ELSE) else extent.a  # but for the last
-    return extent.b if equal(end, substitute(extent.b, {group: group + 1})) else None
+    end = (
+        extent.a.args[1] if tir.is_call(extent.a, tir.IF_THEN_ELSE) else extent.a
+    )  # but for the last
+    return extent.b if tir.equal(end, tir.substitute(extent.b, {group: group + 1})) else None

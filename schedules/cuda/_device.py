@@ -9,45 +9,11 @@ import tvm
 import tvm_ffi
 from tvm import te, tirx
 
-from topi.tir import (
-    FALSE,
-    IF_THEN_ELSE,
-    TRUE,
-    Buffer,
-    Call,
-    Code,
-    Expr,
-    Load,
-    Root,
-    all_of,
-    any_of,
-    distinct,
-    dtype_of,
-    equal,
-    guarded,
-    i64,
-    is_call,
-    is_constant,
-    rewrite,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Buffer, CallExpr, Code, Expr, Load, Root, i64
 
-from ..analysis import (
-    Axes,
-    Axis,
-    Check,
-    Memory,
-    Stage,
-    Values,
-    address,
-    bind_positions,
-    item_bytes,
-    loads,
-    offset_of,
-    size,
-    stride,
-)
+from .. import analysis
+from ..analysis import Axes, Axis, Check, Memory, Stage, Values
 from ..thresholds import Thresholds
 
 if TYPE_CHECKING:
@@ -70,7 +36,7 @@ class Device:
     sorts: "Sorts"
     is_live: Expr  # on the host: no check there has failed
     flag: Buffer | None = None  # set by any thread that meets an invalid index
-    proceed: Expr = field(default_factory=lambda: TRUE)  # where false, a thread does nothing
+    proceed: Expr = field(default_factory=lambda: tir.TRUE)  # where false, a thread does nothing
     row_checks: tuple[Check, ...] = ()  # for a reduction to make, before it reads a row's terms
 
     def if_it_has_work(self, stage: Stage) -> AbstractContextManager[None]:
@@ -82,7 +48,9 @@ class Device:
     def bind(self, root: Root, at: Values, variant: "Variant | None" = None) -> Root:
         """`root` with its positions computed at `at`, each once."""
         addressed = variant.addressed if variant else lambda raw: raw
-        return bind_positions(self.code, root, self.flag, lambda x: addressed(substitute(x, at)))
+        return analysis.bind_positions(
+            self.code, root, self.flag, lambda x: addressed(tir.substitute(x, at))
+        )
 
 
 @contextmanager
@@ -152,7 +120,7 @@ class Variant:
 
     @property
     def total(self) -> Expr:
-        return size(self._thread_axes)
+        return analysis.size(self._thread_axes)
 
     def values_at(self, code: Code, item: Expr) -> Values:
         """The axes' values for one thread; with lanes, the last is that of its first element."""
@@ -171,17 +139,23 @@ class Variant:
         """`root` with the offsets of its loads in this variant's width."""
         if not self.narrow:
             return root
-        return rewrite(root, tvm.ir.TensorLoad, lambda x: x.source[_as_int32(offset_of(x))])
+        return tir.rewrite(
+            root, tvm.ir.TensorLoad, lambda x: x.source[_as_int32(analysis.offset_of(x))]
+        )
 
     def store(self, code: Code, target: Load, value: Expr) -> None:
-        code.store(target.source, [offset_of(self.addressed(target))], self.addressed(value))
+        code.store(
+            target.source, [analysis.offset_of(self.addressed(target))], self.addressed(value)
+        )
 
     def move(self, code: Code, wide: Load, registers: Buffer, start: int, reading: bool) -> None:
         """One 16-byte access at the load `wide`, to or from `registers` from `start` on."""
         bits = self.lanes.bit_length() - 1
         # Rounding down changes nothing, but shows TVM that the offset is aligned.
-        base = (offset_of(self.addressed(wide)) >> bits) * self.lanes
-        with code.loop("lane", self.lanes, tirx.ForKind.VECTORIZED, dtype=dtype_of(base)) as lane:
+        base = (analysis.offset_of(self.addressed(wide)) >> bits) * self.lanes
+        with code.loop(
+            "lane", self.lanes, tirx.ForKind.VECTORIZED, dtype=tir.dtype_of(base)
+        ) as lane:
             if reading:
                 code.store(registers, [lane + start], wide.source[base + lane])
             else:
@@ -195,25 +169,28 @@ class Variant:
         `total` is a variable that the caller will replace in each lane.
         """
         if self.lanes == 1:
-            return [self.addressed(substitute(value, at))]
+            return [self.addressed(tir.substitute(value, at))]
         column, staged = self.axes[-1].var, []
         value = read_once(
-            code, value, lambda x: not uses(x, column), lambda x: self.addressed(substitute(x, at))
+            code,
+            value,
+            lambda x: not tir.uses(x, column),
+            lambda x: self.addressed(tir.substitute(x, at)),
         )
         for load, is_read in _wide_loads(value, column, self.lanes):
-            if total is not None and uses(is_read, total):
+            if total is not None and tir.uses(is_read, total):
                 continue
-            registers = code.array("loaded", self.lanes, dtype_of(load))
-            with code.when(self.addressed(substitute(is_read, at))):
-                self.move(code, substitute(load, at), registers, 0, reading=True)
+            registers = code.array("loaded", self.lanes, tir.dtype_of(load))
+            with code.when(self.addressed(tir.substitute(is_read, at))):
+                self.move(code, tir.substitute(load, at), registers, 0, reading=True)
             staged.append((load, registers))
 
         def lane_value(lane: int) -> Expr:
             def read(load: Expr) -> Expr:
-                return next((held[lane] for wide, held in staged if equal(load, wide)), load)
+                return next((held[lane] for wide, held in staged if tir.equal(load, wide)), load)
 
             here = at | {column: at[column] + lane}
-            return self.addressed(substitute(rewrite(value, tvm.ir.TensorLoad, read), here))
+            return self.addressed(tir.substitute(tir.rewrite(value, tvm.ir.TensorLoad, read), here))
 
         return [lane_value(lane) for lane in range(self.lanes)]
 
@@ -237,16 +214,16 @@ def each_variant(
 ) -> None:
     """Write `stage` for each offset width, with and without 16-byte accesses to `wide`."""
     code, axes = device.code, stage.axes
-    lanes = WIDE_BYTES // item_bytes(wide[0]) if wide else 1
-    aligned = is_aligned(stage, axes[-1], wide, lanes) if wide else FALSE
+    lanes = WIDE_BYTES // analysis.item_bytes(wide[0]) if wide else 1
+    aligned = is_aligned(stage, axes[-1], wide, lanes) if wide else tir.FALSE
 
     def with_width(narrow: bool) -> None:
         variants = Variant(axes, lanes, narrow), Variant(axes, 1, narrow)
         code.branch(aligned, lambda: write(variants[0]), lambda: write(variants[1]))
 
-    buffers = distinct(load.source for load in loads(stage.parts()))
-    reaches = size(axes), *map(device.memory.reach, buffers if try_narrow else ())
-    fits = try_narrow and all_of(reach < 2**31 for reach in reaches)
+    buffers = tir.distinct(load.source for load in analysis.loads(stage.parts()))
+    reaches = analysis.size(axes), *map(device.memory.reach, buffers if try_narrow else ())
+    fits = try_narrow and tir.all_of(reach < 2**31 for reach in reaches)
     code.branch(fits, lambda: with_width(True), lambda: with_width(False))
 
 
@@ -254,17 +231,17 @@ def read_once(
     code: Code, value: Expr, is_shared: Callable[[Load], bool], placed: Callable[[Load], Expr]
 ) -> Expr:
     """`value`, with a variable for each load that `is_shared` and that it always makes."""
-    shared = [x for x in distinct(loads(value)) if is_shared(x)]
-    inner = loads([offset_of(x) for x in shared])
+    shared = [x for x in tir.distinct(analysis.loads(value)) if is_shared(x)]
+    inner = analysis.loads([analysis.offset_of(x) for x in shared])
     always = [
         x
         for x in shared
-        if is_constant(_is_read(x, value), 1) and not any(equal(x, y) for y in inner)
+        if tir.is_constant(_is_read(x, value), 1) and not any(tir.equal(x, y) for y in inner)
     ]
     held = [(load, code.let("shared", placed(load))) for load in always]
 
     def variable_for(load: Load) -> Expr:
-        return next((variable for other, variable in held if equal(load, other)), load)
+        return next((variable for other, variable in held if tir.equal(load, other)), load)
 
     return tvm_ffi.structural_map(value, (tvm.ir.TensorLoad, variable_for), order="pre")
 
@@ -277,19 +254,19 @@ def wide_loads(value: Expr, column: Expr, lanes: int) -> list[Load]:
 def _wide_loads(value: Expr, column: Expr, lanes: int) -> list[tuple[Load, Expr]]:
     """Each with the condition under which `value` reads it, which all lanes must share."""
     found = []
-    for load in distinct(loads(value)):
-        is_wide = item_bytes(load) * lanes == WIDE_BYTES and dtype_of(load) != "bool"
-        if is_wide and is_constant(stride(load, column), 1):
+    for load in tir.distinct(analysis.loads(value)):
+        is_wide = analysis.item_bytes(load) * lanes == WIDE_BYTES and tir.dtype_of(load) != "bool"
+        if is_wide and tir.is_constant(analysis.stride(load, column), 1):
             found.append((load, _is_read(load, value)))
-    return [(load, is_read) for load, is_read in found if not uses(is_read, column)]
+    return [(load, is_read) for load, is_read in found if not tir.uses(is_read, column)]
 
 
 def _is_read(load: Load, value: Expr) -> Expr:
     """The condition under which evaluating `value` makes `load`."""
-    choices: list[Call] = []
+    choices: list[CallExpr] = []
 
-    def set_aside(call: Call) -> Expr:
-        if not is_call(call, IF_THEN_ELSE):
+    def set_aside(call: CallExpr) -> Expr:
+        if not tir.is_call(call, tir.IF_THEN_ELSE):
             return call
         choices.append(call)
         return tirx.Var("choice", call.ty)
@@ -297,14 +274,16 @@ def _is_read(load: Load, value: Expr) -> Expr:
     def is_made(root: Expr) -> Expr:
         outside = tvm_ffi.structural_map(root, (tvm.ir.Call, set_aside), order="pre")
         found, choices[:] = list(choices), []
-        if any(equal(load, other) for other in loads(outside)):
-            return TRUE
-        return any_of(map(in_choice, found))
+        if any(tir.equal(load, other) for other in analysis.loads(outside)):
+            return tir.TRUE
+        return tir.any_of(map(in_choice, found))
 
-    def in_choice(choice: Call) -> Expr:
+    def in_choice(choice: CallExpr) -> Expr:
         in_condition, then, otherwise = map(is_made, choice.args)
-        in_sides = then if equal(then, otherwise) else guarded(choice.args[0], then, otherwise)
-        return any_of([in_condition, in_sides])
+        in_sides = (
+            then if tir.equal(then, otherwise) else tir.guarded(choice.args[0], then, otherwise)
+        )
+        return tir.any_of([in_condition, in_sides])
 
     return is_made(value)
 
@@ -314,15 +293,21 @@ def is_aligned(stage: Stage, column: Axis, wide: Sequence[Load], lanes: int) -> 
     moving = [axis.var for axis in stage.all_axes()]
 
     def multiple(expr: Expr) -> Expr:
-        if not loads(expr) and not any(uses(expr, var) for var in moving):
+        if not analysis.loads(expr) and not any(tir.uses(expr, var) for var in moving):
             return (expr & (lanes - 1)).equal(0)
         if isinstance(expr, tirx.Add | tirx.Sub):
-            return all_of([multiple(expr.a), multiple(expr.b)])
-        return any_of([multiple(expr.a), multiple(expr.b)]) if isinstance(expr, tirx.Mul) else FALSE
+            return tir.all_of([multiple(expr.a), multiple(expr.b)])
+        return (
+            tir.any_of([multiple(expr.a), multiple(expr.b)])
+            if isinstance(expr, tirx.Mul)
+            else tir.FALSE
+        )
 
-    rows = (multiple(substitute(offset_of(load), {column.var: i64(0)})) for load in wide)
-    pointers = ((address(load.source[0]) & (WIDE_BYTES - 1)).equal(0) for load in wide)
-    return all_of([multiple(column.extent), *rows, *pointers])
+    rows = (
+        multiple(tir.substitute(analysis.offset_of(load), {column.var: i64(0)})) for load in wide
+    )
+    pointers = ((analysis.address(load.source[0]) & (WIDE_BYTES - 1)).equal(0) for load in wide)
+    return tir.all_of([multiple(column.extent), *rows, *pointers])
 
 
 def _as_int32(expr: Expr) -> Expr:
@@ -330,6 +315,6 @@ def _as_int32(expr: Expr) -> Expr:
         return tirx.const((int(expr) + 2**31) % 2**32 - 2**31, "int32")
     if isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul):
         return type(expr)(_as_int32(expr.a), _as_int32(expr.b))
-    if isinstance(expr, tirx.Cast) and dtype_of(expr.value) == "int32":
+    if isinstance(expr, tirx.Cast) and tir.dtype_of(expr.value) == "int32":
         return expr.value
     return expr.astype("int32")

@@ -2,7 +2,7 @@
 
 from tvm import tirx
 
-from topi.tir import POSITION, Call, Code, Expr, Position, i64, rewrite_calls
+from topi.tir import POSITION, CallExpr, Code, Expr, Position, i64, rewrite_calls
 
 from ..analysis import Map, Options, Program, Stage, loads, offset_of
 from . import _grouped, _rules, _runtime
@@ -40,7 +40,7 @@ def write_function(program: Program, options: Options) -> tirx.PrimFunc:
 def _is_safe_on_any_data(stage: Stage) -> bool:
     """Such a stage runs even after a failure. A model's journal of its state relies on that."""
 
-    def hide(call: Call) -> Expr:
+    def hide(call: CallExpr) -> Expr:
         return i64(0) if Position.of(call).mode in _TOLERANT_MODES else call
 
     accesses = loads(rewrite_calls(stage.parts(), POSITION, hide))

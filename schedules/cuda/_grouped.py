@@ -7,66 +7,41 @@ from typing import cast
 
 from tvm import tirx
 
+from topi import tir
 from topi.spec import accumulator, is_float
-from topi.tir import (
-    FALSE,
-    Expr,
-    combine,
-    dtype_of,
-    equal,
-    guarded,
-    i64,
-    identity,
-    is_nan,
-    substitute,
-    uses,
-    variable,
-)
+from topi.tir import Expr, i64
 
-from ..analysis import (
-    Accumulate,
-    Axes,
-    Axis,
-    Group,
-    Reduce,
-    Scatter,
-    Stage,
-    Step,
-    Values,
-    Winners,
-    comparable,
-    offset_of,
-    scatter_rows,
-    values_at,
-    without_fill,
-)
+from .. import analysis
+from ..analysis import Accumulate, Axes, Axis, Group, Reduce, Scatter, Stage, Step, Values, Winners
 from ._device import Device, each_item
 from ._reduce import write_reduction
 from ._scatter import needs_sort
-from ._sort import Sorted, sort_by_key
+from ._sort import SortedItems, sort_by_key
 
 
 class Sorts:
     """The sorts that a function has made. Its stages share one as long as their keys agree."""
 
     def __init__(self) -> None:
-        self._made: list[tuple[list[Expr], Sorted]] = []
+        self._made: list[tuple[list[Expr], SortedItems]] = []
 
-    def by(self, device: Device, axes: Axes, key: Expr, limit: Expr, stage: Stage) -> Sorted:
+    def by(self, device: Device, axes: Axes, key: Expr, limit: Expr, stage: Stage) -> SortedItems:
         only_if = tirx.all(device.is_live, stage.only_if)
-        form = comparable(axes, [key, limit, only_if])
-        if found := [made for other, made in self._made if equal(form, other)]:
+        form = analysis.comparable(axes, [key, limit, only_if])
+        if found := [made for other, made in self._made if tir.equal(form, other)]:
             return found[0]
 
         def key_at(at: Values) -> Expr:
-            return substitute(device.bind(key, at), at)
+            return tir.substitute(device.bind(key, at), at)
 
         self._made.append((form, sort_by_key(device, axes, key_at, limit, only_if)))
         return self._made[-1][1]
 
     def forget_what_changes(self, stage: Stage) -> None:
         written = stage.written()
-        self._made = [x for x in self._made if not any(uses(x[0], buffer) for buffer in written)]
+        self._made = [
+            x for x in self._made if not any(tir.uses(x[0], buffer) for buffer in written)
+        ]
 
 
 @dataclass(frozen=True)
@@ -83,23 +58,23 @@ class Runs:
 @contextmanager
 def sorted_runs(device: Device, step: Step) -> Iterator[Runs]:
     """The block runs only if the stage has work."""
-    stage, (outer, tail) = step.stage, scatter_rows(step)
+    stage, (outer, tail) = step.stage, analysis.scatter_rows(step)
     assert isinstance(stage, Scatter) and step.rows and step.target_in_row
     row, rows = step.rows
-    updates = device.sorts.by(device, outer, guarded(stage.guard, row, rows), rows, stage)
+    updates = device.sorts.by(device, outer, tir.guarded(stage.guard, row, rows), rows, stage)
     with device.if_it_has_work(stage):
         count, bounds = updates.runs(device)
-        run, member = variable("run"), variable("member")
+        run, member = tir.variable("run"), tir.variable("member")
         start, length = bounds[run], bounds[run + 1] - bounds[run]
         target = step.target_in_row(updates.key(start))
-        term = substitute(stage.value, values_at(outer, updates.point(start + member)))
+        term = tir.substitute(stage.value, analysis.values_at(outer, updates.point(start + member)))
         wide = stage if isinstance(stage, Accumulate) else None
         initial = wide.initial(target) if wide else target
-        total = variable("total", dtype_of(initial))
+        total = tir.variable("total", tir.dtype_of(initial))
         reduction = Reduce(
             (Axis(run, count), *tail),
             target,
-            combine(stage.combiner, total, term),
+            tir.combine(stage.combiner, total, term),
             (Axis(member, length),),
             total,
             initial,
@@ -124,7 +99,7 @@ def with_fills_merged(steps: list[Step], deterministic: bool) -> list[Step]:
     """A scatter that ignores old values first fills its destinations. A sorted one need not."""
     merged = steps[:1]
     for step in steps[1:]:
-        both = without_fill(merged[-1], step)
+        both = analysis.without_fill(merged[-1], step)
         if both and needs_sort(cast(Scatter, step.stage), deterministic):
             merged[-1] = both
         else:
@@ -138,18 +113,21 @@ def first_winners(device: Device, step: Step) -> str | None:
         return None
     as_positions = replace(stage, value=stage.axes[0].var, combiner="min")
     with sorted_runs(device, replace(step, stage=as_positions)) as runs:
-        firsts, ((run,), dtype) = runs.reduction, (runs.reduction.axes, dtype_of(stage.value))
+        firsts, ((run,), dtype) = runs.reduction, (runs.reduction.axes, tir.dtype_of(stage.value))
         wide, member = accumulator(dtype), runs.point
-        value = substitute(stage.value, {stage.axes[0].var: member}).astype(wide)
+        value = tir.substitute(stage.value, {stage.axes[0].var: member}).astype(wide)
         peak, total = (
             device.code.array("peaks", run.extent, wide, "global")[run.var],
-            variable("total", wide),
+            tir.variable("total", wide),
         )
-        step_to_peak, start = combine(stage.combiner, total, value), identity(stage.combiner, wide)
+        step_to_peak, start = (
+            tir.combine(stage.combiner, total, value),
+            tir.identity(stage.combiner, wide),
+        )
         peaks = Reduce(firsts.axes, peak, step_to_peak, firsts.over, total, start, total)
-        wins = tirx.any(value.equal(peak), is_nan(value) if is_float(dtype) else FALSE)
-        nobody = identity("min", "int64")
-        candidate = combine("min", firsts.total, tirx.Select(wins, member, nobody))
+        wins = tirx.any(value.equal(peak), tir.is_nan(value) if is_float(dtype) else tir.FALSE)
+        nobody = tir.identity("min", "int64")
+        candidate = tir.combine("min", firsts.total, tirx.Select(wins, member, nobody))
         for reduction in peaks, replace(firsts, value=candidate, initial=nobody):
             write_reduction(device, reduction, only_where=runs.has_members, terms=runs.members)
     return "first winners"
@@ -162,11 +140,13 @@ def group(device: Device, step: Step) -> str | None:
     ids = device.sorts.by(device, stage.axes, stage.key, stage.count, stage)
     with each_item(device, ids.count) as rank:
         code.store(
-            stage.order.source, offset_of(stage.order) + rank, ids.point(ids.first(code) + rank)
+            stage.order.source,
+            analysis.offset_of(stage.order) + rank,
+            ids.point(ids.first(code) + rank),
         )
     if offsets is not None:
         with each_item(device, tirx.Select(ids.count > 0, stage.count + 1, i64(0))) as segment:
             first = ids.first(code)
             start = ids.lower_bound(code, first, segment) - first
-            code.store(offsets.source, offset_of(offsets) + segment, start)
+            code.store(offsets.source, analysis.offset_of(offsets) + segment, start)
     return "group"

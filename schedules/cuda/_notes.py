@@ -11,19 +11,8 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.ir import StringImm
 
-from topi.tir import (
-    TRUE,
-    Buffer,
-    Code,
-    Expr,
-    equal,
-    i64,
-    raise_formatted,
-    rewrite,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, i64
 
 from ..analysis import Axis, Check, Values, count, every, loads
 from . import _atomics, _runtime
@@ -78,7 +67,7 @@ class Notes:
     def unless_flagged(self, device: Device) -> Device:
         """For kernels that must not run after a failure."""
         in_use = device.code.let("in_use", self.in_use[0])
-        healthy = tirx.if_then_else(in_use != 0, self.words[_FLAG].equal(0), TRUE)
+        healthy = tirx.if_then_else(in_use != 0, self.words[_FLAG].equal(0), tir.TRUE)
         return replace(device, proceed=healthy)
 
     def test(self, device: Device, check: Check) -> None:
@@ -108,7 +97,7 @@ class Notes:
             at = items.values_at(code, code.let("item", items.total - words[_EARLIEST]))
             with _failing(code, check, at) as point, code.when(words[_TEMPLATE].equal(0)):
                 for slot, number in zip(_NUMBERS, check.failure.numbers, strict=True):
-                    code.store(words, slot, substitute(number, point))
+                    code.store(words, slot, tir.substitute(number, point))
                 code.store(words, _KIND, kind)
                 code.store(words, _TEMPLATE, template)
                 with code.when(mailbox != 0):
@@ -139,22 +128,24 @@ class Notes:
                 _runtime.download(code, self.words, seen)
                 _runtime.wait(code)
             with code.when(seen[_TEMPLATE].equal(0)):
-                raise_formatted(
+                tir.raise_formatted(
                     code, StringImm("RuntimeError"), StringImm(_UNEXPLAINED), [i64(0)] * 3
                 )
             kind, template = (_runtime.pointer_to(seen[slot]) for slot in (_KIND, _TEMPLATE))
-            raise_formatted(code, kind, template, [seen[slot] for slot in _NUMBERS])
+            tir.raise_formatted(code, kind, template, [seen[slot] for slot in _NUMBERS])
 
 
 def _on_whole_buffer(device: Device, check: Check) -> Check | None:
     """For a check along rows of any length, the same test of every index that they could read."""
-    found, place = loads(check.valid), variable("place")
+    found, place = loads(check.valid), tir.variable("place")
     if not found or not loads([axis.extent for axis in check.axes]):
         return None
     index = found[-1]  # the outermost
     anywhere = index.source[place]
-    valid = rewrite(check.valid, type(index), lambda x: anywhere if equal(x, index) else x)
-    if any(uses(valid, x.var) for x in check.axes) or not device.memory.is_compact(index.source):
+    valid = tir.rewrite(check.valid, type(index), lambda x: anywhere if tir.equal(x, index) else x)
+    if any(tir.uses(valid, x.var) for x in check.axes) or not device.memory.is_compact(
+        index.source
+    ):
         return None
     return replace(check, axes=(Axis(place, count(index.source)),), valid=valid)
 
@@ -174,5 +165,8 @@ def _each_failure(device: Device, check: Check) -> Iterator[Expr]:
 @contextmanager
 def _failing(code: Code, check: Check, at: Values) -> Iterator[Values]:
     ragged = tuple(axis for axis in check.axes if loads(axis.extent))
-    with every(code, ragged, at) as step, code.when(tirx.Not(substitute(check.valid, at | step))):
+    with (
+        every(code, ragged, at) as step,
+        code.when(tirx.Not(tir.substitute(check.valid, at | step))),
+    ):
         yield at | step

@@ -9,16 +9,8 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from topi.tir import (
-    Buffer,
-    Expr,
-    dtype_of,
-    guarded,
-    i64,
-    ravel_index,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, i64
 
 from ..analysis import Axes, Fold, Values, loads, size
 from . import _atomics, _runtime
@@ -42,7 +34,7 @@ class Parts:
         code, stage, thresholds = device.code, fold.stage, device.thresholds
         self._length, self._longest = size(stage.over), thresholds.gpu_serial_terms
         self._part_terms, self._fan_in = self._longest // 4, min(_FAN_IN, self._longest // 2)
-        self._rows = tuple(axis for axis in stage.axes if uses(self._length, axis.var))
+        self._rows = tuple(axis for axis in stage.axes if tir.uses(self._length, axis.var))
         self._columns = tuple(axis for axis in stage.axes if axis not in self._rows)
         self.is_ragged = bool(self._rows or loads(self._length))
         if self.is_ragged:
@@ -54,7 +46,7 @@ class Parts:
             slots = ceiling(self._length, self._part_terms)
             is_idle = size(stage.axes) < thresholds.gpu_busy_threads
             self.are_needed = tirx.all(self._length > self._longest, is_idle)
-        self._slots = code.let("slots", guarded(self.are_needed, slots, i64(0)))
+        self._slots = code.let("slots", tir.guarded(self.are_needed, slots, i64(0)))
 
     def allocate(self, variant: Variant) -> None:
         code, cells = self._code, self._slots * size(self._columns)
@@ -64,7 +56,7 @@ class Parts:
         words = self._claims + tirx.min(self._slots, 1)
         self._arrivals = code.array("arrivals", words, "int64", "global")
         if self.is_ragged:  # each long row's number and first slot
-            words = guarded(self.are_needed, 2 * size(self._rows), i64(0))
+            words = tir.guarded(self.are_needed, 2 * size(self._rows), i64(0))
             self._long_rows = code.array("long_rows", words, "int64", "global")
         with code.when(self.are_needed):
             _runtime.fill_bytes(code, self._arrivals, 0)
@@ -101,7 +93,7 @@ class Parts:
                 column = code.let("column", item - slot * width)
                 at, first = self._row_of(slot, entries, is_split)
                 at |= columns.values_at(code, column)
-                length = code.let("length", substitute(self._length, at))
+                length = code.let("length", tir.substitute(self._length, at))
                 parts = tirx.Select(is_split, ceiling(length, self._part_terms), i64(1))
                 part, parts = code.let("part", slot - first), code.once("parts", parts)
                 # Parts interleave, so that neighbouring threads read neighbouring terms.
@@ -137,7 +129,7 @@ class Parts:
         """Returns whether this thread was the last at every merge, and so holds the row's total."""
         code, values, fold = self._code, self._values, self._fold
         own, span = code.cell("own", part), code.cell("span", i64(1))
-        is_last, dtype = code.cell("is_last", i64(1)), dtype_of(totals)
+        is_last, dtype = code.cell("is_last", i64(1)), tir.dtype_of(totals)
 
         def stored(part: Expr, lane: int) -> Expr:
             return _atomics.fresh(values[place(part) * len(lanes) + lane]).astype(dtype)
@@ -148,7 +140,7 @@ class Parts:
             group = code.let("group", ceiling(tirx.min(parts - leader, reach), span[0]))
             with code.when(group > 1):
                 for lane in lanes:
-                    total = totals[lane].astype(dtype_of(values))
+                    total = totals[lane].astype(tir.dtype_of(values))
                     code.store(values, place(own[0]) * len(lanes) + lane, total)
                 # No other merge of this row has the same second slot.
                 earlier = _atomics.arrive(self._arrivals[place(leader + span[0])])
@@ -171,4 +163,4 @@ def _stored_as(dtype: str) -> str:
 
 
 def _number(axes: Axes, at: Values) -> Expr:
-    return ravel_index([at[axis.var] for axis in axes], [axis.extent for axis in axes])
+    return tir.ravel_index([at[axis.var] for axis in axes], [axis.extent for axis in axes])

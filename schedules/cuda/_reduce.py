@@ -7,20 +7,8 @@ from functools import partial
 
 from tvm import tirx
 
-from topi.tir import (
-    TRUE,
-    Code,
-    Expr,
-    Load,
-    all_of,
-    dtype_of,
-    equal,
-    i64,
-    is_constant,
-    rewrite,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Code, Expr, Load, i64
 
 from ..analysis import Fold, Reduce, Step, Values, every, loads, size
 from . import _atomics, _teams
@@ -49,26 +37,28 @@ def write_reduction(
     device: Device,
     stage: Reduce,
     in_order: bool = False,
-    only_where: Expr = TRUE,
+    only_where: Expr = tir.TRUE,
     terms: Expr | None = None,
 ) -> None:
     """Writes the outputs `only_where` a condition holds. `terms` bounds those of all rows."""
     code, fold = device.code, Fold.of(stage, in_order)
     parts = Parts(device, fold, terms) if fold and not in_order else None
-    parts = None if parts and is_constant(parts.are_needed, 0) else parts
+    parts = None if parts and tir.is_constant(parts.are_needed, 0) else parts
 
     def initial(variant: Variant, at: Values) -> list[Expr]:
         return variant.lane_values(code, stage.initial, at)
 
     def finish(variant: Variant, at: Values, totals: list[Expr]) -> None:
-        held = code.array("held", variant.lanes, dtype_of(stage.target))
+        held = code.array("held", variant.lanes, tir.dtype_of(stage.target))
         finished = variant.lane_values(
             code, _with_lengths_read_once(code, stage, at), at, stage.total
         )
         for lane, (value, total) in enumerate(zip(finished, totals, strict=True)):
-            value = fold.finished(value, total) if fold else substitute(value, {stage.total: total})
+            value = (
+                fold.finished(value, total) if fold else tir.substitute(value, {stage.total: total})
+            )
             code.store(held, lane, _atomics.rounded(value) if in_order else value)
-        write_out(code, variant, substitute(stage.target, at), held, 0)
+        write_out(code, variant, tir.substitute(stage.target, at), held, 0)
 
     def finish_long(variant: Variant, at: Values, totals: list[Expr]) -> None:
         assert fold
@@ -79,18 +69,18 @@ def write_reduction(
         if fold:
             totals = walk(device, fold, variant, at, initial(variant, at), length)
         else:
-            totals = code.array("totals", variant.lanes, dtype_of(stage.total))
+            totals = code.array("totals", variant.lanes, tir.dtype_of(stage.total))
             for lane, value in enumerate(initial(variant, at)):
                 code.store(totals, lane, value)
             with every(code, stage.over, at) as term:
-                value = device.bind(substitute(stage.value, term), at)
+                value = device.bind(tir.substitute(stage.value, term), at)
                 for lane, updated in enumerate(variant.lane_values(code, value, at, stage.total)):
-                    code.store(totals, lane, substitute(updated, {stage.total: totals[lane]}))
+                    code.store(totals, lane, tir.substitute(updated, {stage.total: totals[lane]}))
         finish(variant, at, [totals[lane] for lane in range(variant.lanes)])
 
     def row(variant: Variant, at: Values) -> None:
-        with code.when(substitute(only_where, at)):
-            length = code.let("length", substitute(size(stage.over), at) if fold else 0)
+        with code.when(tir.substitute(only_where, at)):
+            length = code.let("length", tir.substitute(size(stage.over), at) if fold else 0)
             code.branch(
                 parts.is_long(length) if parts and parts.is_ragged else False,
                 lambda: parts.claim(at, length) if parts else None,
@@ -106,7 +96,7 @@ def write_reduction(
         with each_item(device, outputs) as item:
             at = variant.values_at(code, item)
             code.branch(
-                substitute(all_of(check.valid for check in device.row_checks), at),
+                tir.substitute(tir.all_of(check.valid for check in device.row_checks), at),
                 lambda: row(variant, at),
                 lambda: None if device.flag is None else code.store(device.flag, 0, i64(1)),
             )
@@ -126,11 +116,11 @@ def _with_lengths_read_once(code: Code, stage: Reduce, at: Values) -> Expr:
     """The stage's finish. TVM's simplifier takes minutes over the nested conditions of a mean."""
     finish = stage.finish
     for length in (axis.extent for axis in stage.over):
-        if loads(length) and not any(uses(length, axis.var) for axis in stage.over):
-            cell = code.cell("length", substitute(length, at))
-            finish = rewrite(finish, type(length), partial(_replaced, length, cell[0]))
+        if loads(length) and not any(tir.uses(length, axis.var) for axis in stage.over):
+            cell = code.cell("length", tir.substitute(length, at))
+            finish = tir.rewrite(finish, type(length), partial(_replaced, length, cell[0]))
     return finish
 
 
 def _replaced(old: Expr, new: Expr, found: Expr) -> Expr:
-    return new if equal(found, old) else found
+    return new if tir.equal(found, old) else found

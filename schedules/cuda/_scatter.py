@@ -7,16 +7,8 @@ from tvm import tirx
 from topi.spec import is_float
 from topi.tir import Expr, Load, dtype_of, i64, ravel_index, substitute, uses
 
-from ..analysis import (
-    Accumulate,
-    Axes,
-    Scatter,
-    Step,
-    Values,
-    item_bytes,
-    scatter_rows,
-    size,
-)
+from .. import analysis
+from ..analysis import Accumulate, Axes, Scatter, Step, Values
 from . import _atomics, _private
 from ._device import WIDE_BYTES, Device, Variant, each_item, each_variant, wide_loads
 
@@ -29,7 +21,7 @@ def without_conflicts(device: Device, step: Step) -> str | None:
     same_value = stage.combiner == "update" and not any(uses(stage.value, var) for var in shared)
     if shared and not same_value and stage.combiner != "divide":  # a mean divides each row once
         return None
-    _plain(device, stage, scatter_rows(step)[1], stage.guard)
+    _plain(device, stage, analysis.scatter_rows(step)[1], stage.guard)
     return "scatter"
 
 
@@ -42,7 +34,7 @@ def needs_sort(stage: Scatter, deterministic: bool) -> bool:
 def by_atomics(device: Device, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Scatter) or needs_sort(stage, device.deterministic):
         return None
-    code, tail = device.code, scatter_rows(step)[1]
+    code, tail = device.code, analysis.scatter_rows(step)[1]
     has_lanes = (stage.combiner, dtype_of(stage.target)) == ("add", "float32")
     wide = _wide_accesses(stage, tail) if has_lanes else []
 
@@ -72,7 +64,7 @@ def _bound(device: Device, stage: Scatter, guard: Expr, at: Values) -> tuple[Loa
 
 
 def _wide_accesses(stage: Scatter, tail: Axes) -> list[Load]:
-    lanes = WIDE_BYTES // item_bytes(stage.target)
+    lanes = WIDE_BYTES // analysis.item_bytes(stage.target)
     target = wide_loads(stage.target, tail[-1].var, lanes) if tail else []
     return target and target + wide_loads(stage.value, tail[-1].var, lanes)
 
@@ -104,12 +96,12 @@ def by_claims(device: Device, step: Step) -> str | None:
     """Each update claims its row with its turn; the highest claim then writes."""
     if not isinstance(stage := step.stage, Scatter) or stage.combiner != "update" or not step.rows:
         return None
-    code, (outer, tail), (row, rows) = device.code, scatter_rows(step), step.rows
+    code, (outer, tail), (row, rows) = device.code, analysis.scatter_rows(step), step.rows
     claims = code.array("claims", rows, "int64", "global")
     turn = ravel_index([axis.var for axis in outer], [axis.extent for axis in outer])
     # Only the rows that are written are reset, so the cost does not grow with the destination.
     for combiner, value in (("update", i64(-1)), ("max", turn)):
-        with each_item(device, size(outer)) as item:
+        with each_item(device, analysis.size(outer)) as item:
             at = Variant(outer).values_at(code, item)
             number, guard = substitute(device.bind([row, stage.guard], at), at)
             with code.when(guard):

@@ -140,7 +140,7 @@ _TOO_MANY = "%lld indices into %lld places are too many to sort on a GPU"
 
 
 @dataclass(frozen=True)
-class Sorted:
+class SortedItems:
     """The items lie in `_items` from `first` on, which only the device knows."""
 
     count: Expr
@@ -188,7 +188,7 @@ class Sorted:
 
 def sort_by_key(
     device: Device, axes: Axes, key_at: Callable[[Values], Expr], limit: Expr, only_if: Expr
-) -> Sorted:
+) -> SortedItems:
     """The points of `axes`, in the order of their keys, which run from 0 to `limit`."""
     code, each = device.code, device.thresholds.gpu_sorted_items
     count, limit = code.let("count", guarded(only_if, size(axes), i64(0))), code.let("limit", limit)
@@ -234,7 +234,7 @@ def sort_by_key(
                 code.evaluate(
                     cuda_func_call(name, *buffers, digit, shift, bits, source_code=source)
                 )
-    return Sorted(count, limit, items, point_bits, state, passes)
+    return SortedItems(count, limit, items, point_bits, state, passes)
 
 
 def _bit_length(code: Code, number: Expr) -> Expr:

@@ -5,17 +5,8 @@ A team of neighbouring threads takes each output, so that its loads coalesce.
 
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    Expr,
-    Load,
-    dtype_of,
-    i64,
-    is_constant,
-    positions,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Expr, Load, i64
 
 from ..analysis import Fold, item_bytes, loads, offset_of, size, stride
 from . import _atomics
@@ -39,19 +30,21 @@ def suits(fold: Fold) -> bool:
     if len(stage.over) != 1 or not stage.axes:
         return False
     (member,), column = stage.over, stage.axes[-1].var
-    is_dense = not loads(member.extent) and not any(uses(member.extent, x.var) for x in stage.axes)
-    moving = [x for x in loads(fold.term) if uses(offset_of(x), member.var)]
+    is_dense = not loads(member.extent) and not any(
+        tir.uses(member.extent, x.var) for x in stage.axes
+    )
+    moving = [x for x in loads(fold.term) if tir.uses(offset_of(x), member.var)]
     return (
         is_dense
-        and dtype_of(stage.total) in _atomics.SHUFFLED_TYPES
-        and not uses([index.raw for index in positions(fold.term)], member.var)
+        and tir.dtype_of(stage.total) in _atomics.SHUFFLED_TYPES
+        and not tir.uses([index.raw for index in tir.positions(fold.term)], member.var)
         and bool(_along_the_row(fold))
-        and not any(is_constant(stride(load, column), 1) for load in moving)
+        and not any(tir.is_constant(stride(load, column), 1) for load in moving)
     )
 
 
 def fits(fold: Fold) -> Expr:
-    return size(fold.stage.over) <= WARP * BLOCK_TERMS
+    return size(fold.stage.over) <= WARP * tir.BLOCK_TERMS
 
 
 def reduce(device: Device, fold: Fold) -> None:
@@ -85,9 +78,9 @@ def reduce(device: Device, fold: Fold) -> None:
                 )
                 code.store(total, 0, fold.merge(total[0], other[0]))
             with code.when(tirx.all(own.equal(0), output < outputs.total)):
-                code.store(total, 0, fold.merge(substitute(stage.initial, at), total[0]))
-                finished = substitute(stage.finish, at | {stage.total: total[0]})
-                variant.store(code, substitute(stage.target, at), finished)
+                code.store(total, 0, fold.merge(tir.substitute(stage.initial, at), total[0]))
+                finished = tir.substitute(stage.finish, at | {stage.total: total[0]})
+                variant.store(code, tir.substitute(stage.target, at), finished)
 
     wide = wide_loads(fold.term, member.var, lanes)
     code.branch(
@@ -99,4 +92,4 @@ def reduce(device: Device, fold: Fold) -> None:
 
 def _along_the_row(fold: Fold) -> list[Load]:
     (member,) = fold.stage.over
-    return [load for load in loads(fold.term) if is_constant(stride(load, member.var), 1)]
+    return [load for load in loads(fold.term) if tir.is_constant(stride(load, member.var), 1)]

@@ -7,19 +7,8 @@ import tvm
 from tvm import s_tir, te, tirx
 from tvm.target import Target
 
-from topi.tir import (
-    Code,
-    Stmt,
-    all_of,
-    collect,
-    dtype_of,
-    equal,
-    i64,
-    is_call,
-    product,
-    rewrite,
-    substitute,
-)
+from topi import tir
+from topi.tir import Code, Stmt, i64
 
 from ..analysis import with_locals_on_stack
 from . import _runtime
@@ -46,15 +35,15 @@ def _with_fused_products(body: Stmt) -> Stmt:
     """We compile without contraction, which would halve the speed of a matrix product."""
 
     def fuse(store: tirx.BufferStore) -> Stmt:
-        total, name = store.value, _FUSED.get(dtype_of(store.value))
+        total, name = store.value, _FUSED.get(tir.dtype_of(store.value))
         if not (name and isinstance(total, tirx.Add) and isinstance(total.b, tirx.Mul)):
             return store
-        if not equal(total.a, store.buffer[tuple(store.indices)]):
+        if not tir.equal(total.a, store.buffer[tuple(store.indices)]):
             return store
-        fused = tirx.call_pure_extern(dtype_of(total), name, total.b.a, total.b.b, total.a)
+        fused = tirx.call_pure_extern(tir.dtype_of(total), name, total.b.a, total.b.b, total.a)
         return tirx.BufferStore(store.buffer, fused, store.indices)
 
-    return rewrite(body, tirx.BufferStore, fuse)
+    return tir.rewrite(body, tirx.BufferStore, fuse)
 
 
 def _is_grid(loop: tirx.For) -> bool:
@@ -63,29 +52,31 @@ def _is_grid(loop: tirx.For) -> bool:
 
 def _with_valid_grids(body: Stmt) -> Stmt:
     """Only the first axis of a grid may have more than 65,535 blocks."""
-    loops = [x for x in collect(body, tirx.For) if _is_grid(x)]
-    inner = {x for loop in loops for x in collect(loop.body, tirx.For)}
+    loops = [x for x in tir.collect(body, tirx.For) if _is_grid(x)]
+    inner = {x for loop in loops for x in tir.collect(loop.body, tirx.For)}
     outermost = {loop.loop_var for loop in loops if loop not in inner}
-    return rewrite(body, tirx.For, lambda x: _as_one_axis(x) if x.loop_var in outermost else x)
+    return tir.rewrite(body, tirx.For, lambda x: _as_one_axis(x) if x.loop_var in outermost else x)
 
 
 def _as_one_axis(kernel: tirx.For) -> Stmt:
-    loops = [x for x in collect(kernel, tirx.For) if _is_grid(x)]
+    loops = [x for x in tir.collect(kernel, tirx.For) if _is_grid(x)]
     extents = {loop.thread_binding.thread_tag: i64(loop.extent) for loop in loops}
     later = (extent for tag, extent in extents.items() if tag != "blockIdx.x")
     if all(isinstance(x, tirx.IntImm) and int(x) <= _MOST_BLOCKS_YZ for x in later):
         return kernel
-    code, total, axis = Code(), product(extents.values()), te.thread_axis("blockIdx.x")
+    code, total, axis = Code(), tir.product(extents.values()), te.thread_axis("blockIdx.x")
     with code.loop("block", total, tirx.ForKind.THREAD_BINDING, axis) as rest:
         coords = {}
         for tag, extent in sorted(extents.items()):
             coords[tag], rest = rest % tirx.max(extent, 1), rest // tirx.max(extent, 1)
         values = {
-            x.loop_var: coords[x.thread_binding.thread_tag].astype(dtype_of(x.loop_var))
+            x.loop_var: coords[x.thread_binding.thread_tag].astype(tir.dtype_of(x.loop_var))
             for x in loops
         }
         code.emit(
-            substitute(rewrite(kernel, tirx.For, lambda x: x.body if _is_grid(x) else x), values)
+            tir.substitute(
+                tir.rewrite(kernel, tirx.For, lambda x: x.body if _is_grid(x) else x), values
+            )
         )
     return code.result()
 
@@ -118,12 +109,12 @@ def skip_empty_launches(func: tirx.PrimFunc, module: tvm.IRModule, context: Any)
 
     def guard(statement: tirx.Evaluate) -> Stmt:
         call = statement.value
-        if not is_call(call, "tirx.call_ffi_kernel"):
+        if not tir.is_call(call, "tirx.call_ffi_kernel"):
             return statement
         code, tags = Code(), statement.value.attrs.launch_params
         extents = zip(tags, list(call.args)[-len(tags) :], strict=True)
-        with code.when(all_of(x > 0 for tag, x in extents if tag.startswith("blockIdx"))):
+        with code.when(tir.all_of(x > 0 for tag, x in extents if tag.startswith("blockIdx"))):
             code.emit(statement)
         return code.result()
 
-    return func.with_body(rewrite(func.body, tirx.Evaluate, guard))
+    return func.with_body(tir.rewrite(func.body, tirx.Evaluate, guard))

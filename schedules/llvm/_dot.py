@@ -5,25 +5,9 @@ from typing import cast
 
 from tvm import tirx
 
+from topi import tir
 from topi.spec import is_float
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    IF_THEN_ELSE,
-    TRUE,
-    Binary,
-    Buffer,
-    Expr,
-    Var,
-    constant,
-    dtype_of,
-    i64,
-    is_call,
-    is_constant,
-    positions,
-    substitute,
-    uses,
-)
+from topi.tir import Binary, Buffer, Expr, Var, i64
 
 from ..analysis import Fold, Reduce, Step, every, item_bytes, loads, size, split_rows, stride
 from ._intrinsics import keep_rolled, shift_down
@@ -44,10 +28,10 @@ def sum_along_rows(context: Context, step: Step) -> str | None:
     fold = Fold.of(stage)
     assert fold
     code, (column,), tables = context.code, stage.over, indexed_loads([stage.value])
-    edges, heads = split_rows(stage.axes, [index.raw for index in positions(stage.value)])
+    edges, heads = split_rows(stage.axes, [index.raw for index in tir.positions(stage.value)])
     run, element_bytes = edges[-1], max(map(item_bytes, tables))
     row_bytes = size((*heads, column)) * element_bytes
-    ahead = code.let("ahead", members_ahead(context.machine, row_bytes, far=TRUE))
+    ahead = code.let("ahead", members_ahead(context.machine, row_bytes, far=tir.TRUE))
 
     def sweep(share: Share, is_short: bool) -> None:
         with (
@@ -56,17 +40,17 @@ def sum_along_rows(context: Context, step: Step) -> str | None:
         ):
             later = at | {run.var: tirx.min(edge + ahead, run.extent - 1)}
             here = at | {run.var: edge}
-            with code.when(beyond_cache(context, tables) if is_short else FALSE):
+            with code.when(beyond_cache(context, tables) if is_short else tir.FALSE):
                 Upcoming.at(code, tables, later, far=True).prefetch(
                     {x.var: i64(0) for x in (*heads, column)}
                 )
             upcoming = Upcoming.at(code, [] if is_short else tables, later, far=True)
             term = bind_likely_positions(
-                code, substitute(cast(Binary, stage.value).b, here), context.flag
+                code, tir.substitute(cast(Binary, stage.value).b, here), context.flag
             )
             with every(code, heads) as head:
-                total = code.cell("total", substitute(stage.initial, here | head))
-                exists, value = _guard_and_value(substitute(term, head), column.var)
+                total = code.cell("total", tir.substitute(stage.initial, here | head))
+                exists, value = _guard_and_value(tir.substitute(term, head), column.var)
                 with code.when(exists):
                     _add_row(
                         context,
@@ -90,29 +74,29 @@ def sum_along_rows(context: Context, step: Step) -> str | None:
 
 
 def _sums_rows(stage: Reduce) -> bool:
-    value, raws = stage.value, [index.raw for index in positions(stage.value)]
-    if len(stage.over) != 1 or not isinstance(value, tirx.Add) or not is_float(dtype_of(value)):
+    value, raws = stage.value, [index.raw for index in tir.positions(stage.value)]
+    if len(stage.over) != 1 or not isinstance(value, tirx.Add) or not is_float(tir.dtype_of(value)):
         return False
     (column,) = stage.over
     steps = [stride(load, column.var) for load in loads(value)]
     return (
         value.a.same_as(stage.total)
-        and not uses(value.b, stage.total)
-        and any(uses(raws, axis.var) for axis in stage.axes)
-        and not any(uses(column.extent, axis.var) for axis in stage.axes)
-        and not uses(raws, column.var)
+        and not tir.uses(value.b, stage.total)
+        and any(tir.uses(raws, axis.var) for axis in stage.axes)
+        and not any(tir.uses(column.extent, axis.var) for axis in stage.axes)
+        and not tir.uses(raws, column.var)
         and bool(indexed_loads([value]))
-        and all(is_constant(x, 0) or is_constant(x, 1) for x in steps)
+        and all(tir.is_constant(x, 0) or tir.is_constant(x, 1) for x in steps)
     )
 
 
 def _guard_and_value(term: Expr, column: Var) -> tuple[Expr, Expr]:
     """A guard on the whole row is tested once."""
-    if is_call(term, IF_THEN_ELSE):
+    if tir.is_call(term, tir.IF_THEN_ELSE):
         condition, value, otherwise = term.args
-        if not uses(condition, column) and getattr(otherwise, "value", None) == 0:
+        if not tir.uses(condition, column) and getattr(otherwise, "value", None) == 0:
             return condition, value
-    return TRUE, term
+    return tir.TRUE, term
 
 
 def _add_row(
@@ -125,13 +109,13 @@ def _add_row(
     upcoming: Upcoming,
     is_short: bool,
 ) -> None:
-    code, dtype = context.code, dtype_of(total)
+    code, dtype = context.code, tir.dtype_of(total)
     if is_short:
         for place in range(_NARROWEST_VECTOR - 1):
             with code.when(width > place):
-                code.store(total, 0, total[0] + substitute(value, {column: i64(place)}))
+                code.store(total, 0, total[0] + tir.substitute(value, {column: i64(place)}))
         return
-    widest, zero = context.machine.vector_bytes // item_bytes(total), constant(0, dtype)
+    widest, zero = context.machine.vector_bytes // item_bytes(total), tir.constant(0, dtype)
 
     def in_vectors(lanes: int) -> None:
         partials = code.array("partial", lanes, dtype)
@@ -139,7 +123,7 @@ def _add_row(
         def add(start: Expr, skipped: Expr | None = None) -> None:
             upcoming.prefetch({column: start})
             with code.lanes(lanes) as lane:
-                term = substitute(value, {column: start + lane})
+                term = tir.substitute(value, {column: start + lane})
                 if skipped is not None:
                     term = tirx.Select(lane.astype("int32") >= skipped.astype("int32"), term, zero)
                 code.store(partials, lane, partials[lane] + term)
@@ -157,16 +141,18 @@ def _add_row(
         upcoming.prefetch({column: i64(0)})
         with code.loop("column", width) as step:
             keep_rolled(code)
-            code.store(total, 0, total[0] + substitute(value, {column: step}))
+            code.store(total, 0, total[0] + tir.substitute(value, {column: step}))
 
     def in_blocks() -> None:
         joined = code.cell("joined", total[0].astype(wide_type(fold)))
         add_along(context, fold, joined, value, column, 0, width)
         code.store(total, 0, joined[0].astype(dtype))
 
-    is_long = width > widest * BLOCK_TERMS if fold.has_blocks else FALSE
+    is_long = width > widest * tir.BLOCK_TERMS if fold.has_blocks else tir.FALSE
     sizes = [widest >> shift for shift in range((widest // _NARROWEST_VECTOR).bit_length())]
     code.first_of(
-        (is_long, in_blocks), *((width >= x, partial(in_vectors, x)) for x in sizes), (TRUE, singly)
+        (is_long, in_blocks),
+        *((width >= x, partial(in_vectors, x)) for x in sizes),
+        (tir.TRUE, singly),
     )
     upcoming.prefetch({column: tirx.max(width - 1, 0)})  # a row may straddle one more line

@@ -9,37 +9,11 @@ from operator import or_
 
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    Buffer,
-    Code,
-    Expr,
-    Position,
-    any_of,
-    constant,
-    dtype_of,
-    has_formula,
-    i64,
-    is_constant,
-    positions,
-    product,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, Position, i64
 
-from ..analysis import (
-    Axis,
-    Map,
-    Step,
-    Values,
-    address,
-    bind_positions,
-    item_bytes,
-    replace_positions,
-    size,
-    unchecked,
-)
+from .. import analysis
+from ..analysis import Axis, Map, Step, Values
 from ._intrinsics import finish_streaming, keep_rolled, shift_down, stream
 from ._loops import runs, store_at
 from ._machine import STREAM_UNIT_BYTES, Context
@@ -60,14 +34,14 @@ def gather_elements(context: Context, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Map):
         return None
     *lead, _ = stage.axes
-    raws = [index.raw for index in positions(stage.value)]
+    raws = [index.raw for index in tir.positions(stage.value)]
     each = element_work(stage.value, stage.target) + access_work(
         context, indexed_loads([stage.value])
     )
-    shared = lead and not any(uses(raws, axis.var) for axis in lead)
-    is_costly = len(raws) > _MOST_INDICES or has_formula(raws)  # too costly to compute twice
+    shared = lead and not any(tir.uses(raws, axis.var) for axis in lead)
+    is_costly = len(raws) > _MOST_INDICES or tir.has_formula(raws)  # too costly to compute twice
     write = _staged if is_costly else _in_groups if shared else _in_blocks
-    work, parts = size(stage.axes) * each, (stage.target, stage.value)
+    work, parts = analysis.size(stage.axes) * each, (stage.target, stage.value)
     store = partial(store_at, context.code, at={})
     context.code.branch(
         bool(lead) and write is not _staged and stage.axes[-1].extent < SHORT_LINE,
@@ -82,17 +56,17 @@ def _staged(context: Context, stage: Map, work: Expr) -> None:
 
     Each short loop keeps more loads under way than one long one, and a select needs no branch.
     """
-    code, run, place = context.code, stage.axes[-1].var, variable("place")
+    code, run, place = context.code, stage.axes[-1].var, tir.variable("place")
 
     def block(at: Values, start: Expr) -> None:
         outside = code.array("outside", _STAGED_LANES, "int32")
         with code.lanes(_STAGED_LANES) as lane:
-            code.store(outside, lane, constant(0, "int32"))
+            code.store(outside, lane, tir.constant(0, "int32"))
 
         def staged(index: Position) -> Expr:
-            indices = code.array("indices", _STAGED_LANES, dtype_of(index.raw))
+            indices = code.array("indices", _STAGED_LANES, tir.dtype_of(index.raw))
             with code.lanes(_STAGED_LANES) as lane:
-                code.store(indices, lane, substitute(index.raw, at | {run: start + lane}))
+                code.store(indices, lane, tir.substitute(index.raw, at | {run: start + lane}))
             with code.lanes(_STAGED_LANES) as lane:
                 is_outside = tirx.Not(replace(index, raw=indices[lane]).inside())
                 code.store(outside, lane, outside[lane] | is_outside.astype("int32"))
@@ -102,7 +76,7 @@ def _staged(context: Context, stage: Map, work: Expr) -> None:
             with code.lanes(_STAGED_LANES) as lane:
                 store_at(code, stage.target, value, at | {run: start + lane, place: lane})
 
-        value = replace_positions(stage.value, staged)
+        value = analysis.replace_positions(stage.value, staged)
         any_outside = reduce(or_, (outside[k] for k in range(_STAGED_LANES)))
         code.branch(
             any_outside.equal(0),
@@ -122,7 +96,9 @@ def _staged(context: Context, stage: Map, work: Expr) -> None:
 
     def body(share: Share) -> None:
         with runs(code, stage.axes, share) as (at, first, last):
-            is_long = len(positions(stage.value)) <= _MOST_INDICES and last - first >= _STAGED_LANES
+            is_long = (
+                len(tir.positions(stage.value)) <= _MOST_INDICES and last - first >= _STAGED_LANES
+            )
             code.branch(
                 is_long,
                 partial(blocks, at, first, last),
@@ -144,7 +120,7 @@ def _in_blocks(context: Context, stage: Map, work: Expr) -> None:
         (staged,) = _gather(code, stage, [first], block)
         code.branch(
             streams,
-            lambda: stream(code, substitute(stage.target, first), staged, STREAM_UNIT_BYTES),
+            lambda: stream(code, tir.substitute(stage.target, first), staged, STREAM_UNIT_BYTES),
             lambda: _store(code, stage, first, staged, block),
         )
 
@@ -157,7 +133,7 @@ def _in_blocks(context: Context, stage: Map, work: Expr) -> None:
 
         Tested on its own, it would be read in a burst, with nothing to do while it arrives.
         """
-        here, first = positions(substitute(stage.value, at)), code.let("first", cursor[0])
+        here, first = tir.positions(tir.substitute(stage.value, at)), code.let("first", cursor[0])
         length = code.let("length", stretch(first, last))
         inside = all_inside_along(context, here, run.var, first, length)
         ready = code.cell("ready", length * i64(inside))
@@ -175,9 +151,11 @@ def _in_blocks(context: Context, stage: Map, work: Expr) -> None:
 
     def sweep(at: Values, first: Expr, last: Expr, large: bool, streams: Expr) -> None:
         head = i64(0)
-        if not is_constant(streams, 0):  # streaming stores must be aligned
-            origin = address(substitute(stage.target, at | {run.var: first}))
-            head = -shift_down(origin, item_bytes(stage.target)) & (block - 1) & -i64(streams)
+        if not tir.is_constant(streams, 0):  # streaming stores must be aligned
+            origin = analysis.address(tir.substitute(stage.target, at | {run.var: first}))
+            head = (
+                -shift_down(origin, analysis.item_bytes(stage.target)) & (block - 1) & -i64(streams)
+            )
         cursor, stop = code.cell("cursor", first), code.cell("stop", first + head)
         with code.repeat_while(cursor[0] < last):
             begin, end = code.let("begin", cursor[0]), code.let("end", tirx.min(stop[0], last))
@@ -189,7 +167,7 @@ def _in_blocks(context: Context, stage: Map, work: Expr) -> None:
 
     def body(share: Share) -> None:
         large = share is not WHOLE
-        streams = code.let("streams", streams_to(context, stage.target)) if large else FALSE
+        streams = code.let("streams", streams_to(context, stage.target)) if large else tir.FALSE
         with runs(code, stage.axes, share) as (at, first, last):
             sweep(at, first, last, large, streams)
         with code.when(streams):
@@ -203,7 +181,7 @@ def _in_groups(context: Context, stage: Map, work: Expr) -> None:
     code, (*outer, line, run) = context.code, stage.axes
     block = _block_of(stage)
     tested = code.let("tested", run.extent & -block)
-    inside = all_inside_along(context, positions(stage.value), run.var, i64(0), tested)
+    inside = all_inside_along(context, tir.positions(stage.value), run.var, i64(0), tested)
     tested = code.let("tested", tested * i64(inside))
     groups = Axis(line.var, shift_down(line.extent + (_GROUP - 1), _GROUP))
 
@@ -236,25 +214,25 @@ def _in_groups(context: Context, stage: Map, work: Expr) -> None:
 
 
 def _block_of(stage: Map) -> int:
-    return max(INDEX_BLOCK, STREAM_UNIT_BYTES // item_bytes(stage.target))
+    return max(INDEX_BLOCK, STREAM_UNIT_BYTES // analysis.item_bytes(stage.target))
 
 
 def _checked(context: Context, stage: Map, at: Values, first: Expr, last: Expr) -> None:
     code = context.code
     with code.between("element", first, last) as step:
         keep_rolled(code)
-        here = substitute((stage.target, stage.value), at | {stage.axes[-1].var: step})
-        target, value = bind_positions(code, here, context.flag)
+        here = tir.substitute((stage.target, stage.value), at | {stage.axes[-1].var: step})
+        target, value = analysis.bind_positions(code, here, context.flag)
         store_at(code, target, value, {})
 
 
 def _gather(code: Code, stage: Map, firsts: list[Values], block: int) -> list[Buffer]:
     """The values of some blocks whose indices are in range."""
-    run, value = stage.axes[-1].var, unchecked(stage.value)
-    staged = [code.array("staged", block, dtype_of(stage.target)) for _ in firsts]
+    run, value = stage.axes[-1].var, analysis.unchecked(stage.value)
+    staged = [code.array("staged", block, tir.dtype_of(stage.target)) for _ in firsts]
     for lane in range(block):
         for first, elements in zip(firsts, staged, strict=True):
-            code.store(elements, lane, substitute(value, first | {run: first[run] + lane}))
+            code.store(elements, lane, tir.substitute(value, first | {run: first[run] + lane}))
     return staged
 
 
@@ -270,16 +248,20 @@ def _prefetch(
     """Prefetch what lies ahead of a block: indices, and then far elements or the next near row."""
     code, (*lead, run) = context.code, stage.axes
     at = {var: value for var, value in at.items() if not var.same_as(run.var)}
-    raws = [index.raw for index in positions(stage.value)]
+    raws = [index.raw for index in tir.positions(stage.value)]
     if lines == 1:
-        prefetch_streams(context, substitute(raws, at), run.var, start)
+        prefetch_streams(context, tir.substitute(raws, at), run.var, start)
     for load in indexed_loads([stage.value]):
         if lead and has_own_line(load, lead[-1]):
             prefetch_next_line(code, load, lead[-1], at | {run.var: start}, start, lines)
-        limits, lengths = context.thresholds, [x.length for x in positions(load)]
-        far = any_of(x * item_bytes(load) > limits.private_cache_bytes for x in lengths)
+        limits, lengths = context.thresholds, [x.length for x in tir.positions(load)]
+        far = tir.any_of(
+            x * analysis.item_bytes(load) > limits.private_cache_bytes for x in lengths
+        )
         if len(lengths) > 1:  # these cost more to look ahead in, and so need a larger table
-            far = tirx.any(far, product(lengths) * item_bytes(load) > limits.distant_table_bytes)
+            far = tirx.any(
+                far, tir.product(lengths) * analysis.item_bytes(load) > limits.distant_table_bytes
+            )
         with code.when(lines == 1 and far):
             later = code.let("later", tirx.min(start + _ELEMENTS_AHEAD, run.extent - block))
             with code.unrolled("lane", block) as lane:

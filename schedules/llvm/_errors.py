@@ -9,19 +9,8 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    Buffer,
-    Expr,
-    all_of,
-    i64,
-    is_constant,
-    positions,
-    rewrite,
-    simplify,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, i64
 
 from ..analysis import (
     Axes,
@@ -48,12 +37,12 @@ def scan_ahead(context: Context, checks: list[Check]) -> list[Check]:
 
     Returns those that it scanned. Unless the flag is set, they hold.
     """
-    ready = [x for x in checks if is_constant(x.make_first, 1) and _can_scan(x)]
+    ready = [x for x in checks if tir.is_constant(x.make_first, 1) and _can_scan(x)]
     # A load whose place is itself loaded may rely on an earlier check.
     ready = [x for x in ready if not any(loads(list(y.indices)) for y in loads(x.valid))]
     together = [x for x in ready if x.axes == ready[0].axes]
     if together:
-        scan(context, replace(together[0], valid=all_of(x.valid for x in together)))
+        scan(context, replace(together[0], valid=tir.all_of(x.valid for x in together)))
     return together
 
 
@@ -72,7 +61,7 @@ def scan(context: Context, check: Check) -> None:
 
     def body(share: Share) -> None:
         with runs(code, axes, share) as (at, first, last):
-            holds = holds_along(code, substitute(valid, at), axes[-1], first, last)
+            holds = holds_along(code, tir.substitute(valid, at), axes[-1], first, last)
             with code.when(tirx.Not(holds)):
                 code.store(context.flag, 0, i64(1))
 
@@ -85,26 +74,30 @@ def _as_one_run(axes: Axes, valid: Expr) -> tuple[Axes, Expr]:
     if len(axes) < 2:
         return axes, valid
     *lead, outer, inner = axes
-    apart = rewrite(valid, tvm.ir.TensorLoad, lambda load: tirx.Var("loaded", load.ty))
-    if uses(apart, outer.var) or uses(apart, inner.var) or uses(inner.extent, outer.var):
+    apart = tir.rewrite(valid, tvm.ir.TensorLoad, lambda load: tirx.Var("loaded", load.ty))
+    if (
+        tir.uses(apart, outer.var)
+        or tir.uses(apart, inner.var)
+        or tir.uses(inner.extent, outer.var)
+    ):
         return axes, valid
     for load in loads(valid):
         step = stride(load, inner.var)
-        gap = simplify(stride(load, outer.var) - step * inner.extent)
-        if not isinstance(step, tirx.IntImm) or not is_constant(gap, 0):
+        gap = tir.simplify(stride(load, outer.var) - step * inner.extent)
+        if not isinstance(step, tirx.IntImm) or not tir.is_constant(gap, 0):
             return axes, valid
     joined = Axis(inner.var, outer.extent * inner.extent)
-    return _as_one_run((*lead, joined), substitute(valid, {outer.var: i64(0)}))
+    return _as_one_run((*lead, joined), tir.substitute(valid, {outer.var: i64(0)}))
 
 
 def cheaper_to_undo(context: Context, stage: Stage) -> Expr:
     """Whether saving a scatter's whole destination costs less than reading its indices twice."""
     if not isinstance(stage, Scatter):
-        return FALSE
+        return tir.FALSE
     destination, *others = stage.written()
     if others:
-        return FALSE
-    indices = [load.source for index in positions(stage.target) for load in loads(index.raw)]
+        return tir.FALSE
+    indices = [load.source for index in tir.positions(stage.target) for load in loads(index.raw)]
     many = sum(map(count, indices), i64(0)) >= total_bytes(destination)
     return tirx.all(total_bytes(destination) <= context.thresholds.private_cache_bytes, many)
 

@@ -4,7 +4,7 @@ from math import factorial, log
 
 from tvm import tirx
 
-from topi.tir import Call, Expr, dtype_of, has_emulated_type, rewrite_calls
+from topi.tir import CallExpr, Expr, dtype_of, has_emulated_type, rewrite_calls
 
 from ._polynomials import Bindings, as_float, polynomial
 
@@ -20,7 +20,7 @@ def with_vector_exp(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(rewrite_calls(func.body, "tirx.exp", _exp))
 
 
-def _exp(call: Call) -> Expr:
+def _exp(call: CallExpr) -> Expr:
     """`2**n * exp(x - n * log(2))`, for the `n` that makes the second argument least."""
     floats = dtype_of(call)
     if has_emulated_type(call) or not floats.startswith("float32"):  # a vector of them will do

@@ -11,25 +11,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    IF_THEN_ELSE,
-    Buffer,
-    Code,
-    Expr,
-    Load,
-    Var,
-    collect,
-    constant,
-    dtype_of,
-    i64,
-    is_constant,
-    ravel_index,
-    rewrite,
-    rewrite_calls,
-    substitute,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, Load, Var, i64
 
 from ..analysis import Axes, Axis, Fold, Reduce, Store, cuts, is_cut, item_bytes, loads, stride
 from ._intrinsics import stream
@@ -48,23 +31,23 @@ class RowWriter:
     code: Code
     vector_bytes: int
 
-    def run(self, stage: Store, streams: Expr = FALSE) -> None:
+    def run(self, stage: Store, streams: Expr = tir.FALSE) -> None:
         """Where `streams`, the target's rows are whole cache lines, which bypass the caches."""
         if not isinstance(stage, Reduce):
             self._map(stage, streams)
             return
         fold = Fold.of(stage)
         assert fold
-        is_long = prod(int(x.extent) for x in stage.over) > BLOCK_TERMS
+        is_long = prod(int(x.extent) for x in stage.over) > tir.BLOCK_TERMS
         if stage.over and self._is_along(stage):
             with self._points(stage.axes, self._unrolls(stage.all_axes(), fold.term)) as place:
                 total = fold.merge(place(stage.initial), self._total(fold, place(fold.term)))
                 self._store(
-                    place(stage.target), substitute(place(stage.finish), {stage.total: total})
+                    place(stage.target), tir.substitute(place(stage.finish), {stage.total: total})
                 )
             return
-        total = self.row(stage.axes, wide_type(fold) if is_long else dtype_of(stage.total))
-        self.store(stage.axes, total, stage.initial.astype(dtype_of(total)))
+        total = self.row(stage.axes, wide_type(fold) if is_long else tir.dtype_of(stage.total))
+        self.store(stage.axes, total, stage.initial.astype(tir.dtype_of(total)))
         self.add(fold, total)
         self.store(stage.axes, stage.target, fold.finished(stage.finish, total))
 
@@ -72,13 +55,13 @@ class RowWriter:
         """The element at `axes` of a new local array."""
         extents = [int(axis.extent) for axis in axes]
         array = self.code.array("row", prod(extents), dtype)
-        return array[ravel_index([axis.var for axis in axes], extents)]
+        return array[tir.ravel_index([axis.var for axis in axes], extents)]
 
     def add(self, fold: Fold, total: Load) -> None:
         """Merges the terms of a reduction into a row of totals."""
         stage = fold.stage
         with self._points(stage.over, self._unrolls(stage.all_axes(), fold.term)) as place:
-            term = place(fold.term).astype(dtype_of(total))
+            term = place(fold.term).astype(tir.dtype_of(total))
             self.store(stage.axes, total, fold.merge(total, term))
 
     def store(self, axes: Axes, target: Load, value: Expr) -> None:
@@ -94,17 +77,17 @@ class RowWriter:
     def _map(self, stage: Store, streams: Expr) -> None:
         code, axes, target = self.code, stage.axes, stage.target
         per_line = LINE_BYTES // item_bytes(target)
-        if is_constant(streams, 0) or int(axes[-1].extent) % per_line:
+        if tir.is_constant(streams, 0) or int(axes[-1].extent) % per_line:
             self.store(axes, target, stage.value)
             return
-        self.store(axes, row := self.row(axes, dtype_of(target)), stage.value)
-        first = substitute(target, {axis.var: i64(0) for axis in axes})
+        self.store(axes, row := self.row(axes, tir.dtype_of(target)), stage.value)
+        first = tir.substitute(target, {axis.var: i64(0) for axis in axes})
         streamed = partial(stream, code, first, row.source, LINE_BYTES)
         code.branch(streams, streamed, partial(self.store, axes, target, row))
 
     def _total(self, fold: Fold, term: Expr) -> Expr:
         """Of one output, by partial totals in vector lanes."""
-        code, over, dtype = self.code, fold.stage.over, dtype_of(fold.stage.total)
+        code, over, dtype = self.code, fold.stage.over, tir.dtype_of(fold.stage.total)
         length, unrolls = int(over[-1].extent), self._unrolls(over, term)
         lanes = min(self._lanes([term, fold.stage.total]), 1 << length.bit_length() - 1)
         widths = [lanes >> shift for shift in range(lanes.bit_length())]
@@ -136,7 +119,7 @@ class RowWriter:
             whole, rest = divmod(last - first, lanes)
 
             def placed(start: Any, first: int = first) -> Callable[[Any, Expr], Any]:
-                return lambda x, lane: substitute(
+                return lambda x, lane: tir.substitute(
                     _chosen(x, axis.var, first), {axis.var: start + lane}
                 )
 
@@ -151,7 +134,7 @@ class RowWriter:
     def _points(self, axes: Axes, unrolls: bool) -> Iterator[Place]:
         with ExitStack() as loops:
             at = {x.var: loops.enter_context(self._loop(int(x.extent), unrolls)) for x in axes}
-            yield lambda root: substitute(root, at)
+            yield lambda root: tir.substitute(root, at)
 
     def _loop(self, count: int, unrolls: bool) -> Any:
         return (self.code.unrolled if unrolls else self.code.loop)("step", count)
@@ -160,13 +143,13 @@ class RowWriter:
         store_at(self.code, target, value, {})
 
     def _lanes(self, root: list[Expr]) -> int:
-        is_wide = any(dtype_of(x) == "float64" for x in [*root, *loads(root)])
+        is_wide = any(tir.dtype_of(x) == "float64" for x in [*root, *loads(root)])
         return self.vector_bytes // (8 if is_wide else 4)
 
     def _unrolls(self, axes: Axes, value: Expr) -> bool:
         *outer, last = [int(x.extent) for x in axes] or [1]
         vectors = prod(outer) * -(-last * item_bytes(value) // self.vector_bytes)
-        nodes = len(collect(value, tvm.ir.Expr))
+        nodes = len(tir.collect(value, tvm.ir.Expr))
         return vectors <= _MOST_VECTORS and vectors * nodes <= _MOST_UNROLLED
 
     def _is_along(self, stage: Reduce) -> bool:
@@ -176,7 +159,7 @@ class RowWriter:
 
         def is_dense(axis: Axis) -> bool:
             steps = [stride(load, axis.var) for load in loads(stage.value)]
-            return all(is_constant(x, 0) or is_constant(x, 1) for x in steps)
+            return all(tir.is_constant(x, 0) or tir.is_constant(x, 1) for x in steps)
 
         across = stage.axes[-1]
         return not (is_dense(across) and int(across.extent) >= _FEWEST_LANES)
@@ -191,13 +174,13 @@ def _chosen(root: Any, var: Var, place: int) -> Any:
     """`root` with only the sides of its choices that hold in the piece around `place`."""
 
     def decided(test: Any) -> Expr:
-        return constant(place < int(test.b), "bool") if is_cut(test, var) else test
+        return tir.constant(place < int(test.b), "bool") if is_cut(test, var) else test
 
     def taken(call: Any) -> Expr:
         condition, *sides = call.args
         return sides[not int(condition)] if isinstance(condition, tirx.IntImm) else call
 
-    return rewrite_calls(rewrite(root, tirx.LT, decided), IF_THEN_ELSE, taken)
+    return tir.rewrite_calls(tir.rewrite(root, tirx.LT, decided), tir.IF_THEN_ELSE, taken)
 
 
 def _at_once(count: int) -> list[int]:

@@ -5,17 +5,8 @@ from itertools import takewhile
 
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    Buffer,
-    Code,
-    Expr,
-    all_of,
-    any_of,
-    dtype_of,
-    i64,
-    is_constant,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, i64
 
 from ..analysis import Check, Options, Program, Step, Store, count, report, without_fill
 from . import _errors, _private, _rules
@@ -58,8 +49,8 @@ def _with_fills_skipped(context: Context, steps: list[Step]) -> list[Step]:
     chosen = steps[:1]
     for step in steps[1:]:
         both = without_fill(chosen[-1], step)
-        fits = _private.applies(Updates.of(context, both)) if both else FALSE
-        if both and not is_constant(fits, 0):
+        fits = _private.applies(Updates.of(context, both)) if both else tir.FALSE
+        if both and not tir.is_constant(fits, 0):
             chosen[-1] = _only_if(chosen[-1], tirx.Not(fits))
             chosen += [_only_if(step, tirx.Not(fits)), _only_if(both, fits)]
         else:
@@ -75,21 +66,21 @@ def _run_keeping_output(context: Context, failed: Buffer, steps: list[Step]) -> 
     """Make every check before the first write, or else be ready to put the destination back."""
     code, last = context.code, steps[-1].stage if len(steps) == 1 else None
     checks = [check for step in steps for check in step.checks]
-    undo = _errors.cheaper_to_undo(context, last) if last and checks else FALSE
+    undo = _errors.cheaper_to_undo(context, last) if last and checks else tir.FALSE
     for check in checks:
         if check.can_fail_midway:
-            with code.when(all_of([failed[0].equal(0), tirx.Not(undo)])):
+            with code.when(tir.all_of([failed[0].equal(0), tirx.Not(undo)])):
                 _errors.scan(context, check)
-            with code.when(any_of([check.make_first, context.flag[0] != 0])):
+            with code.when(tir.any_of([check.make_first, context.flag[0] != 0])):
                 report(code, failed, check)
         else:
             _check_first(context, failed, [check])
-    if is_constant(undo, 0):
+    if tir.is_constant(undo, 0):
         return [_run(context, failed, replace(step, checks=[])) for step in steps]
     assert isinstance(last, Store)
     destination = last.target.source
     length = code.let("length", tirx.Select(undo, count(destination), i64(0)))
-    saved = code.array("saved", length, dtype_of(last.target), "global")
+    saved = code.array("saved", length, tir.dtype_of(last.target), "global")
     _errors.copy(context, destination, saved, length)
     rule = _run(context, failed, steps[0])
     with code.when(failed[0] != 0):
@@ -102,7 +93,7 @@ def _check_first(context: Context, failed: Buffer, checks: list[Check]) -> None:
     with code.when(failed[0].equal(0)):
         scanned = _errors.scan_ahead(context, checks)
     for check in checks:
-        is_long = is_constant(check.make_first, 1) and bool(check.axes)
+        is_long = tir.is_constant(check.make_first, 1) and bool(check.axes)
         if is_long and check not in scanned:
             with code.when(failed[0].equal(0)):
                 _errors.scan(context, check)

@@ -7,18 +7,8 @@ from tvm import tirx
 
 from topi.tir import Load, all_of, distinct, is_constant, positions, substitute, uses
 
-from ..analysis import (
-    Axes,
-    Map,
-    Step,
-    bind_positions,
-    every,
-    item_bytes,
-    loads,
-    size,
-    split_rows,
-    stride,
-)
+from .. import analysis
+from ..analysis import Axes, Map, Step
 from ._intrinsics import finish_streaming
 from ._loops import elements_per_line, lane_count, runs, store_at, vectors
 from ._machine import LINE_BYTES, STREAM_UNIT_BYTES, Context
@@ -45,12 +35,12 @@ def gather_rows(context: Context, step: Step) -> str | None:
 
 
 def _split(stage: Map) -> tuple[Axes, Axes]:
-    return split_rows(stage.axes, [index.raw for index in positions(stage.value)])
+    return analysis.split_rows(stage.axes, [index.raw for index in positions(stage.value)])
 
 
 def _elementwise(context: Context, stage: Map) -> None:
     code = context.code
-    target, value = bind_positions(code, (stage.target, stage.value), context.flag)
+    target, value = analysis.bind_positions(code, (stage.target, stage.value), context.flag)
     if not stage.axes:
         store_at(code, target, value, {})
         return
@@ -62,7 +52,7 @@ def _elementwise(context: Context, stage: Map) -> None:
             write = lambda x: store_at(code, target, value, at | {run: x})  # noqa: E731
             vectors(code, first, last, lanes, write, overlap=True)
 
-    share_out(context, size(stage.axes) * element_work(value, target), body)
+    share_out(context, analysis.size(stage.axes) * element_work(value, target), body)
 
 
 def _rows(context: Context, stage: Map, outer: Axes, tail: Axes) -> None:
@@ -71,15 +61,17 @@ def _rows(context: Context, stage: Map, outer: Axes, tail: Axes) -> None:
     # The hardware follows these poorly between random accesses.
     in_order = [
         x
-        for x in distinct(loads(stage.value))
-        if not positions(x) and uses(x, run.var) and is_constant(stride(x, column.var), 1)
+        for x in distinct(analysis.loads(stage.value))
+        if not positions(x) and uses(x, run.var) and is_constant(analysis.stride(x, column.var), 1)
     ]
     is_aligned = has_rows_of(STREAM_UNIT_BYTES, stage.target, column.extent)
     streams = all_of([streams_to(context, stage.target), is_aligned])
 
     def sweep(share: Share, write: Callable[[Row], None], contiguous: list[Load]) -> None:
         far = share is not WHOLE
-        ahead = rows_ahead(context.machine, size(tail) * item_bytes(stage.target), far)
+        ahead = rows_ahead(
+            context.machine, analysis.size(tail) * analysis.item_bytes(stage.target), far
+        )
         ahead = code.let("ahead", ahead * 2 if far and many_misses else ahead)
         with (
             runs(code, outer, share) as (at, first, last),
@@ -89,7 +81,7 @@ def _rows(context: Context, stage: Map, outer: Axes, tail: Axes) -> None:
             upcoming = Upcoming.at(code, tables, later, far)
             here = substitute((stage.target, stage.value), at | {run.var: step})
             target, value = bind_likely_positions(code, here, context.flag)
-            with every(code, tail[:-1]) as middle:
+            with analysis.every(code, tail[:-1]) as middle:
                 row = Row(context, column, target, value, upcoming, substitute(contiguous, later))
                 write(row.within(middle))
 
@@ -111,5 +103,7 @@ def _rows(context: Context, stage: Map, outer: Axes, tail: Axes) -> None:
     def body(share: Share) -> None:
         code.branch(share is not WHOLE and streams, lambda: streamed(share), lambda: cached(share))
 
-    each = size(tail) * element_work(stage.value, stage.target) + access_work(context, tables)
-    share_out(context, size(outer) * each, body)
+    each = analysis.size(tail) * element_work(stage.value, stage.target) + access_work(
+        context, tables
+    )
+    share_out(context, analysis.size(outer) * each, body)

@@ -9,36 +9,11 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    IF_THEN_ELSE,
-    Buffer,
-    Expr,
-    Position,
-    all_of,
-    calls,
-    dtype_of,
-    equal,
-    i64,
-    position,
-    rewrite,
-    substitute,
-    unsigned,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, Position, i64
 
-from ..analysis import (
-    Axis,
-    Fold,
-    Reduce,
-    Values,
-    loads,
-    replace_positions,
-    size,
-    total_bytes,
-    values_at,
-)
+from .. import analysis
+from ..analysis import Axis, Fold, Reduce, Values
 from . import _sort
 from ._intrinsics import capped, keep_rolled
 from ._positions import bind_likely_positions
@@ -55,13 +30,16 @@ _WEIGHT_TYPES = "float32", "float64"
 def applies(updates: Updates) -> Expr:
     """Whether a destination beyond the caches gets more updates than it has rows."""
     if not updates.combines_listed_rows or updates.after:
-        return FALSE
-    thresholds, table_bytes = updates.context.thresholds, total_bytes(updates.stage.target.source)
-    return all_of(
+        return tir.FALSE
+    thresholds, table_bytes = (
+        updates.context.thresholds,
+        analysis.total_bytes(updates.stage.target.source),
+    )
+    return tir.all_of(
         [
             table_bytes >= thresholds.sorted_table_bytes,
             updates.row_bytes >= thresholds.sorted_row_bytes,
-            size(updates.outer) >= updates.row_count,
+            analysis.size(updates.outer) >= updates.row_count,
         ]
     )
 
@@ -69,16 +47,16 @@ def applies(updates: Updates) -> Expr:
 def scatter(updates: Updates, has_threads: bool = True) -> None:
     """Rows too many for a sort key go in several windows, which takes over 2**31 of them."""
     context, code, stage = updates.context, updates.context.code, updates.stage
-    window = code.let("window", _sort.largest_key(size(updates.outer)))
+    window = code.let("window", _sort.largest_key(analysis.size(updates.outer)))
     windows = tirx.max(tirx.truncdiv(updates.row_count - 1, window), 0) + 1
     with code.loop("window", windows) as number:
         first_row = code.let("first_row", number * window)
         rows = code.let("rows", tirx.min(updates.row_count - first_row, window))
 
         def key_at(at: Values) -> Expr:
-            here = substitute([updates.row_number, stage.guard, stage.value], at)
+            here = tir.substitute([updates.row_number, stage.guard, stage.value], at)
             row, guard, _ = bind_likely_positions(code, here, context.flag)
-            kept = tirx.all(guard, unsigned(row - first_row) < unsigned(rows))
+            kept = tirx.all(guard, tir.unsigned(row - first_row) < tir.unsigned(rows))
             return tirx.Select(kept, row - first_row, rows)
 
         items = _sort.sort_by_key(context, updates.outer, key_at, rows)
@@ -92,9 +70,9 @@ def scatter(updates: Updates, has_threads: bool = True) -> None:
 def _reduction(updates: Updates, items: _sort.Sorted, kept: Expr, first_row: Expr) -> Fold:
     stage, (runs, bounds) = updates.stage, _runs(updates, items, kept)
     run, member, total = (
-        variable("run"),
-        variable("member"),
-        variable("total", dtype_of(stage.value)),
+        tir.variable("run"),
+        tir.variable("member"),
+        tir.variable("total", tir.dtype_of(stage.value)),
     )
     start, length = bounds[run], bounds[run + 1] - bounds[run]
     target = updates.target_in_row(first_row + items.key(start))
@@ -131,38 +109,38 @@ def _in_sorted_order(updates: Updates, items: _sort.Sorted, kept: Expr) -> Calla
     which rows are to come.
     """
     context, code, outer = updates.context, updates.context.code, updates.outer
-    value, point, place = updates.stage.value, variable("point"), variable("place")
+    value, point, place = updates.stage.value, tir.variable("point"), tir.variable("place")
     sources: list[Expr] = []
     copies: list[Buffer] = []
 
     def copy_of(source: Expr) -> Expr:
-        if not any(uses(source, axis.var) for axis in outer):
+        if not any(tir.uses(source, axis.var) for axis in outer):
             return source
-        sources.append(substitute(source, values_at(outer, point)))
-        copies.append(code.array("sorted", items.count, dtype_of(source), "global"))
+        sources.append(tir.substitute(source, analysis.values_at(outer, point)))
+        copies.append(code.array("sorted", items.count, tir.dtype_of(source), "global"))
         return copies[-1][place]
 
     def copied(index: Position) -> Expr:
-        when = FALSE if index.is_in_branch else index.when  # the sort has tested it
+        when = tir.FALSE if index.is_in_branch else index.when  # the sort has tested it
         return replace(index, raw=copy_of(index.raw), when=when).marker()
 
-    value = replace_positions(value, copied)
-    if updates.tail and not calls(value, IF_THEN_ELSE):  # which may keep a load in bounds
-        weights = [x for x in updates.scalars if dtype_of(x) in _WEIGHT_TYPES]
-        is_weight = lambda load: any(equal(load, x) for x in weights)  # noqa: E731
-        value = rewrite(value, tvm.ir.TensorLoad, lambda x: copy_of(x) if is_weight(x) else x)
-    own = position(items.point(place), items.count, "fast", "", "")  # so that it is prefetched
-    value = substitute(value, values_at(outer, own))
+    value = analysis.replace_positions(value, copied)
+    if updates.tail and not tir.calls(value, tir.IF_THEN_ELSE):  # which may keep a load in bounds
+        weights = [x for x in updates.scalars if tir.dtype_of(x) in _WEIGHT_TYPES]
+        is_weight = lambda load: any(tir.equal(load, x) for x in weights)  # noqa: E731
+        value = tir.rewrite(value, tvm.ir.TensorLoad, lambda x: copy_of(x) if is_weight(x) else x)
+    own = tir.position(items.point(place), items.count, "fast", "", "")  # so that it is prefetched
+    value = tir.substitute(value, analysis.values_at(outer, own))
 
     def copy(share: Share) -> None:
         with code.between("rank", *share.of(code, kept)) as rank:
             keep_rolled(code)
             later = code.let("later", items.point(tirx.min(rank + _COPIES_AHEAD, kept - 1)))
-            Upcoming(code, loads(sources)).prefetch({point: later})
+            Upcoming(code, analysis.loads(sources)).prefetch({point: later})
             at = {point: code.let("point", items.point(rank))}
             for source, array in zip(sources, copies, strict=True):
-                code.store(array, rank, substitute(source, at))
+                code.store(array, rank, tir.substitute(source, at))
 
     if sources:
         share_out(context, kept * MISS_WORK, copy)
-    return lambda rank: substitute(value, {place: rank})
+    return lambda rank: tir.substitute(value, {place: rank})

@@ -8,16 +8,8 @@ from typing import NamedTuple
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    Expr,
-    equal,
-    i64,
-    is_constant,
-    rewrite,
-    substitute,
-    unsigned,
-    uses,
-)
+from topi import tir
+from topi.tir import Expr, i64
 
 from ..analysis import Axes, Fold, Values, loads, size, values_at
 from ._intrinsics import shift_down
@@ -36,7 +28,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Groups:
+class GroupShares:
     """A long group is cut into parts that follow from its length. Each has a slot of scratch."""
 
     context: Context
@@ -56,7 +48,7 @@ class Groups:
     def end(self) -> Expr:
         """The rank after the last member's."""
         assert self.start is not None
-        return substitute(self.start + self.length, {self.axes[0].var: self.count - 1})
+        return tir.substitute(self.start + self.length, {self.axes[0].var: self.count - 1})
 
     @property
     def cost(self) -> Expr:
@@ -68,11 +60,11 @@ class Groups:
     def start_read_once(self, at: Values) -> AbstractContextManager[None]:
         """A scope for a group's members. LLVM would read its offset again for each of them."""
         code = self.context.code
-        if self.start is None or len(found := loads(substitute(self.start, at))) != 1:
+        if self.start is None or len(found := loads(tir.substitute(self.start, at))) != 1:
             return nullcontext()
         offset = code.let("offset", found[0])
-        known = lambda load: offset if equal(load, found[0]) else load  # noqa: E731
-        return code.scope(lambda body: rewrite(body, tvm.ir.TensorLoad, known))
+        known = lambda load: offset if tir.equal(load, found[0]) else load  # noqa: E731
+        return code.scope(lambda body: tir.rewrite(body, tvm.ir.TensorLoad, known))
 
     def slots(self, row: Axes) -> Expr:
         """One for each part's worth of members, as no part has fewer.
@@ -91,12 +83,12 @@ class Groups:
         return shift_down(self._members_before(group), self.context.thresholds.part_terms)
 
     def part_count(self, group: Expr, length: Expr, slots: Expr) -> Expr:
-        if is_constant(slots, 0):
+        if tir.is_constant(slots, 0):
             return i64(1)
         count = shift_down(length, self.context.thresholds.part_terms)
         # Offsets that decrease, in a function that does not check them, may point anywhere.
         first = self.first_slot(group)
-        has_slots = tirx.all(unsigned(first) < unsigned(slots), first + count <= slots)
+        has_slots = tirx.all(tir.unsigned(first) < tir.unsigned(slots), first + count <= slots)
         return tirx.if_then_else(count > 1, tirx.Select(has_slots, count, i64(1)), i64(1))
 
     def first_from(self, share: Expr) -> Expr:
@@ -107,7 +99,7 @@ class Groups:
     def cut(self, share: Expr, slots: Expr, pieces: Expr) -> Cut:
         code, cost = self.context.code, self._cost_at(share)
         group = code.bisect(0, self.count - 1, lambda x: self._cost_before(x + 1) <= cost)
-        length = code.once("length", substitute(self.length, values_at(self.axes, group)))
+        length = code.once("length", tir.substitute(self.length, values_at(self.axes, group)))
         own = tirx.max(_GROUP_MEMBERS + (length if self._has_bounds else i64(0)), 1)
         steps = self.part_count(group, length, slots) * pieces
         step = code.once("step", tirx.truncdiv(steps * (cost - self._cost_before(group)), own))
@@ -116,12 +108,12 @@ class Groups:
 
     @cached_property
     def _has_bounds(self) -> bool:
-        varies = loads(self.length) or any(uses(self.length, axis.var) for axis in self.axes)
+        varies = loads(self.length) or any(tir.uses(self.length, axis.var) for axis in self.axes)
         return self.start is not None or not varies
 
     def _start_of(self, group: Expr) -> Expr:
         if self.start is not None:
-            return substitute(self.start, {self.axes[0].var: group})
+            return tir.substitute(self.start, {self.axes[0].var: group})
         return group * self.length if self._has_bounds else i64(0)
 
     def _members_before(self, group: Expr) -> Expr:

@@ -3,19 +3,8 @@
 from tvm import tirx
 from tvm.target import codegen
 
-from topi.tir import (
-    FALSE,
-    TRUE,
-    Buffer,
-    Call,
-    Code,
-    Expr,
-    Load,
-    collect,
-    dtype_of,
-    i64,
-    rewrite_calls,
-)
+from topi import tir
+from topi.tir import Buffer, CallExpr, Code, Expr, Load, i64
 
 from ..analysis import count, item_bytes, offset_of
 from ._machine import Machine
@@ -34,10 +23,10 @@ def with_prefetches_for(machine: Machine, func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     wanted = codegen.llvm_lookup_intrinsic_id(_PREFETCH)
 
-    def near(call: Call) -> Expr:
+    def near(call: CallExpr) -> Expr:
         return _prefetch(call.args[1], False) if int(call.args[0]) == wanted else call
 
-    return func.with_body(rewrite_calls(func.body, "tirx.call_llvm_intrin", near))
+    return func.with_body(tir.rewrite_calls(func.body, "tirx.call_llvm_intrin", near))
 
 
 def _prefetch(address: Expr, far: bool) -> Expr:
@@ -61,7 +50,7 @@ def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 def wrapping_sum(first: Expr, second: Expr) -> Expr:
     """Of two 64-bit integers: one instruction where `combine` needs six, but never a vector."""
-    return tirx.call_pure_extern(dtype_of(first), "takeput_add", first, second)
+    return tirx.call_pure_extern(tir.dtype_of(first), "takeput_add", first, second)
 
 
 def shift_down(value: Expr, power_of_two: int) -> Expr:
@@ -80,11 +69,11 @@ def finish_streaming(code: Code) -> None:
 
 
 def likely(condition: Expr) -> Expr:
-    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, TRUE)
+    return tirx.call_llvm_pure_intrin("bool", "llvm.expect", condition, tir.TRUE)
 
 
 def bit_length(value: Expr) -> Expr:
-    return 64 - tirx.call_llvm_pure_intrin("int64", "llvm.ctlz", i64(value), FALSE)
+    return 64 - tirx.call_llvm_pure_intrin("int64", "llvm.ctlz", i64(value), tir.FALSE)
 
 
 def capped(length: Expr, most: Expr) -> Expr:
@@ -97,7 +86,9 @@ def capped(length: Expr, most: Expr) -> Expr:
 
 def unfused(value: Expr) -> Expr:
     """Keeps LLVM from fusing a product into the sum, which would round unlike NumPy."""
-    dtype = dtype_of(value)
-    if not dtype.startswith("float") or dtype not in map(dtype_of, collect(value, tirx.Mul)):
+    dtype = tir.dtype_of(value)
+    if not dtype.startswith("float") or dtype not in map(
+        tir.dtype_of, tir.collect(value, tirx.Mul)
+    ):
         return value
     return tirx.call_llvm_pure_intrin(dtype, "llvm.arithmetic.fence", value)

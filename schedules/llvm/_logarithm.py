@@ -4,7 +4,7 @@ from math import inf, log, nan
 
 from tvm import tirx
 
-from topi.tir import Call, Expr, rewrite_calls
+from topi.tir import CallExpr, Expr, rewrite_calls
 
 from ._polynomials import Bindings, as_float, is_plain_float32, polynomial
 
@@ -18,7 +18,7 @@ def with_vector_logarithms(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(rewrite_calls(body, "tirx.log1p", lambda call: _logarithm(call, True)))
 
 
-def _logarithm(call: Call, adds_one: bool) -> Expr:
+def _logarithm(call: CallExpr, adds_one: bool) -> Expr:
     """`n * log(2) + log(m)`, for the `n` that puts `m` nearest to 1."""
     if not is_plain_float32(call):
         return call

@@ -6,20 +6,8 @@ from dataclasses import replace
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    POSITION,
-    Call,
-    Expr,
-    Load,
-    Position,
-    guarded,
-    is_constant,
-    positions,
-    rewrite,
-    rewrite_calls,
-    substitute,
-)
+from topi import tir
+from topi.tir import CallExpr, Expr, Load, Position
 
 from ..analysis import Reduce, Values, count, loads, offset_of, stride
 from ._intrinsics import likely
@@ -36,13 +24,15 @@ def later_members(context: Context, stage: Reduce, at: Values, ahead: Expr) -> U
     def later(load: Load) -> Expr:
         if _runs_on(context, load, member):
             return load.source[tirx.min(offset_of(load) + ahead, count(load.source) - 1)]
-        return substitute(load, {member: tirx.min(member + ahead, stage.over[-1].extent - 1)})
+        return tir.substitute(load, {member: tirx.min(member + ahead, stage.over[-1].extent - 1)})
 
-    def later_position(call: Call) -> Expr:
+    def later_position(call: CallExpr) -> Expr:
         index = Position.of(call)
-        return replace(index, raw=rewrite(index.raw, tvm.ir.TensorLoad, later)).marker()
+        return replace(index, raw=tir.rewrite(index.raw, tvm.ir.TensorLoad, later)).marker()
 
-    tables = [rewrite_calls(x, POSITION, later_position) for x in indexed_loads([stage.value])]
+    tables = [
+        tir.rewrite_calls(x, tir.POSITION, later_position) for x in indexed_loads([stage.value])
+    ]
     return Upcoming.at(context.code, tables, at)
 
 
@@ -56,24 +46,28 @@ def unclamped_members(
     Clamping each later index and its place would take a tenth of a cached row's time. Here the
     place is tested once for the bag, and an index out of range only skips its prefetch.
     """
-    tables, indices = indexed_loads([stage.value]), positions(stage.value)
+    tables, indices = indexed_loads([stage.value]), tir.positions(stage.value)
     if not len(indices) == len(stage.over) == 1:
         return None
     (index,), (member,) = indices, stage.over
     found = loads(index.raw)
     if len(found) != 1 or not _runs_on(context, load := found[0], member.var):
         return None
-    end = substitute(offset_of(load), {member.var: last})
-    has_room = guarded(last > 0, end + furthest <= count(load.source), FALSE)
+    end = tir.substitute(offset_of(load), {member.var: last})
+    has_room = tir.guarded(last > 0, end + furthest <= count(load.source), tir.FALSE)
 
     def upcoming(at: Values, ahead: Expr) -> Upcoming:
-        later = Position.of(substitute(index.marker(), at | {member.var: at[member.var] + ahead}))
+        later = Position.of(
+            tir.substitute(index.marker(), at | {member.var: at[member.var] + ahead})
+        )
         later = replace(later, raw=context.code.let("later", later.raw))
-        rows = rewrite_calls(substitute(tables, at), POSITION, lambda _: later.unchecked())
+        rows = tir.rewrite_calls(
+            tir.substitute(tables, at), tir.POSITION, lambda _: later.unchecked()
+        )
         return Upcoming(context.code, list(rows), likely(later.inside()))
 
     return has_room, upcoming
 
 
 def _runs_on(context: Context, load: Load, member: Expr) -> bool:
-    return context.memory.is_compact(load.source) and is_constant(stride(load, member), 1)
+    return context.memory.is_compact(load.source) and tir.is_constant(stride(load, member), 1)

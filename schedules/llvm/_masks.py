@@ -7,24 +7,8 @@ from functools import partial
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    TRUE,
-    Code,
-    Expr,
-    Stmt,
-    Var,
-    collect,
-    dtype_of,
-    fresh_copy,
-    i64,
-    is_constant,
-    positions,
-    rewrite,
-    substitute,
-    unsigned,
-    uses,
-)
+from topi import tir
+from topi.tir import Code, Expr, Stmt, Var, i64
 
 from ..analysis import Values, item_bytes, loads, size, stride
 from ._intrinsics import keep_rolled, shift_down
@@ -47,7 +31,7 @@ define i64 @takeput_true_bits(ptr %flags) {
 def is_masked(updates: Updates) -> bool:
     """Whether a mask alone chooses among updates that never collide."""
     stage = updates.stage
-    is_free = len(updates.private) == len(stage.axes) and not positions(stage.parts())
+    is_free = len(updates.private) == len(stage.axes) and not tir.positions(stage.parts())
     return is_free and _is_mask_along(stage.guard, updates.outer[-1].var)
 
 
@@ -58,16 +42,16 @@ def write_masked(updates: Updates) -> None:
     in_vectors = (
         not updates.tail
         and item_bytes(target) >= context.machine.narrowest_masked_store
-        and all(is_constant(stride(x, run.var), 1) for x in loads([target, mask]))
+        and all(tir.is_constant(stride(x, run.var), 1) for x in loads([target, mask]))
     )
 
     def apply(at: Values, step: Expr) -> None:
-        target, value, _ = substitute(updates.parts, at | {run.var: step})
-        updates.apply(target, value, TRUE)
+        target, value, _ = tir.substitute(updates.parts, at | {run.var: step})
+        updates.apply(target, value, tir.TRUE)
 
     def body(share: Share) -> None:
         with _helpers(code), runs(code, updates.outer, share) as (at, first, last):
-            is_true = lambda step: substitute(mask, at | {run.var: step})  # noqa: E731
+            is_true = lambda step: tir.substitute(mask, at | {run.var: step})  # noqa: E731
             if not in_vectors:
                 _each_true(code, first, last, is_true, partial(apply, at), not updates.tail)
                 return
@@ -81,26 +65,28 @@ def write_masked(updates: Updates) -> None:
 
 def skipping_false(body: Stmt) -> Stmt:
     """`body`, in which a loop whose every turn tests a mask takes only the turns that pass."""
-    written = [store.buffer for store in collect(body, tirx.BufferStore)]
+    written = [store.buffer for store in tir.collect(body, tirx.BufferStore)]
 
     def skip(loop: tirx.For) -> Stmt:
         turn, var, code = loop.body, loop.loop_var, Code()
         if not isinstance(turn, tirx.IfThenElse) or turn.else_case is not None:
             return loop
-        if not _is_mask_along(turn.condition, var) or any(uses(turn.condition, x) for x in written):
+        if not _is_mask_along(turn.condition, var) or any(
+            tir.uses(turn.condition, x) for x in written
+        ):
             return loop
-        at = lambda part, step: substitute(part, {var: step.astype(dtype_of(var))})  # noqa: E731
-        then = lambda step: code.emit(fresh_copy(at(turn.then_case, step)))  # noqa: E731
+        at = lambda part, step: tir.substitute(part, {var: step.astype(tir.dtype_of(var))})  # noqa: E731
+        then = lambda step: code.emit(tir.fresh_copy(at(turn.then_case, step)))  # noqa: E731
         with _helpers(code):
             first, last = i64(loop.min), code.once("last", i64(loop.min + loop.extent))
             _each_true(code, first, last, partial(at, turn.condition), then)
         return code.result()
 
-    return rewrite(body, tirx.For, skip)
+    return tir.rewrite(body, tirx.For, skip)
 
 
 def _is_mask_along(condition: Expr, var: Var) -> bool:
-    return isinstance(condition, tvm.ir.TensorLoad) and uses(condition, var)
+    return isinstance(condition, tvm.ir.TensorLoad) and tir.uses(condition, var)
 
 
 def _helpers(code: Code) -> AbstractContextManager[None]:
@@ -122,7 +108,7 @@ def _each_true(
     with code.loop("word", shift_down(last - first + (_WORD - 1), _WORD)) as word:
         keep_rolled(code)
         start = code.once("start", first + word * _WORD)
-        bits = code.cell("bits", unsigned(0))
+        bits = code.cell("bits", tir.unsigned(0))
 
         def whole_word() -> None:
             flags = code.array("flags", _WORD, "int8")
@@ -134,17 +120,17 @@ def _each_true(
         def last_word() -> None:
             with code.loop("bit", last - start) as bit:
                 flag = is_true(start + bit).astype("uint64")
-                code.store(bits, 0, bits[0] | flag << unsigned(bit))
+                code.store(bits, 0, bits[0] | flag << tir.unsigned(bit))
 
         def every_bit() -> None:
             with code.loop("bit", _WORD) as bit:
                 body(start + bit)
 
         def set_bits() -> None:
-            with code.repeat_while(bits[0] != unsigned(0)):
-                lowest = tirx.call_llvm_pure_intrin("uint64", "llvm.cttz", bits[0], FALSE)
+            with code.repeat_while(bits[0] != tir.unsigned(0)):
+                lowest = tirx.call_llvm_pure_intrin("uint64", "llvm.cttz", bits[0], tir.FALSE)
                 body(code.once("place", start + i64(lowest)))
-                code.store(bits, 0, bits[0] & bits[0] - unsigned(1))
+                code.store(bits, 0, bits[0] & bits[0] - tir.unsigned(1))
 
         code.branch(start + _WORD <= last, whole_word, last_word)
         code.branch(

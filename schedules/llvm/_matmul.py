@@ -9,18 +9,8 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    Buffer,
-    Code,
-    Expr,
-    dtype_of,
-    i64,
-    is_constant,
-    positions,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, i64
 
 from ..analysis import Axes, Axis, Reduce, Step, Values, item_bytes, loads, offset_of, size, stride
 from ._intrinsics import keep_rolled, prefetch, shift_down
@@ -60,17 +50,17 @@ class Matmul:
     @staticmethod
     def match(stage: Reduce) -> "Matmul | None":
         value = stage.value
-        if len(stage.axes) < 2 or len(stage.over) != 1 or positions(value):
+        if len(stage.axes) < 2 or len(stage.over) != 1 or tir.positions(value):
             return None
         if not isinstance(value, tirx.Add) or not isinstance(value.b, tirx.Mul):
             return None
         *batch, rows, columns = stage.axes
-        if not value.a.same_as(stage.total) or uses(stage.over[0].extent, rows.var):
+        if not value.a.same_as(stage.total) or tir.uses(stage.over[0].extent, rows.var):
             return None
-        if not all(uses(x, stage.over[0].var) for x in (value.b.a, value.b.b)):
+        if not all(tir.uses(x, stage.over[0].var) for x in (value.b.a, value.b.b)):
             return None  # such as a bag of a broadcast table, which must round as any bag does
         for left, right in ((value.b.a, value.b.b), (value.b.b, value.b.a)):
-            if not uses(left, columns.var) and not uses(right, rows.var):
+            if not tir.uses(left, columns.var) and not tir.uses(right, rows.var):
                 return Matmul(stage, tuple(batch), rows, left, right)
         return None
 
@@ -78,8 +68,8 @@ class Matmul:
         code, stage = context.code, self.stage
         height = 6 if context.machine.registers < 32 else 12
         width = _width(context, stage)
-        block = Axis(variable("block"), tirx.ceildiv(self.rows.extent, height * _TILES))
-        panel = Axis(variable("panel"), tirx.ceildiv(stage.axes[-1].extent, width))
+        block = Axis(tir.variable("block"), tirx.ceildiv(self.rows.extent, height * _TILES))
+        panel = Axis(tir.variable("panel"), tirx.ceildiv(stage.axes[-1].extent, width))
 
         def body(share: Share) -> None:
             with points(code, (*self.batch, block, panel), share) as at:
@@ -92,7 +82,7 @@ class Matmul:
         self, context: Context, at: Values, corner: tuple[Expr, Expr], tile: tuple[int, int]
     ) -> None:
         code, stage, (top, edge), (height, width) = context.code, self.stage, corner, tile
-        column, inner, dtype = stage.axes[-1], stage.over[0], dtype_of(stage.total)
+        column, inner, dtype = stage.axes[-1], stage.over[0], tir.dtype_of(stage.total)
         lanes = width // _VECTORS
         rows = code.let("rows", tirx.min(self.rows.extent - top, height * _TILES))
         columns = code.let("columns", tirx.min(column.extent - edge, width))
@@ -106,7 +96,7 @@ class Matmul:
             pitch = self.panel_pitch(width)
             if pitch:
                 panel = self.right.source
-                first = code.let("first", substitute(offset_of(self.right), here))
+                first = code.let("first", tir.substitute(offset_of(self.right), here))
             else:
                 panel, first = self._packed(code, here, (depth, columns), width), i64(0)
 
@@ -125,7 +115,7 @@ class Matmul:
                         prefetch(code, panel[start + _AHEAD * pitch + vector * lanes], far=True)
                     for r, row in enumerate(starts):
                         place = at | {self.rows.var: row, inner.var: slab * _DEPTH + k}
-                        factor = code.let("factor", substitute(self.left, place))
+                        factor = code.let("factor", tir.substitute(self.left, place))
                         with _slots(code, _VECTORS, lanes) as slot:
                             total = totals[r * width + slot] + factor * panel[start + slot]
                             code.store(totals, r * width + slot, total)
@@ -145,7 +135,7 @@ class Matmul:
                     column.var: edge + slot,
                     stage.total: sums[row * width + slot],
                 }
-                offset, value = substitute([offset_of(stage.target), stage.finish], at | here)
+                offset, value = tir.substitute([offset_of(stage.target), stage.finish], at | here)
                 code.store(stage.target.source, offset, value)
 
             vectors(code, i64(0), columns, lanes, finish, overlap=True)
@@ -153,16 +143,18 @@ class Matmul:
     def panel_pitch(self, width: int) -> int:
         """The step between the rows of a panel, or 0 unless the right operand lies in panels."""
         column, right = self.stage.axes[-1], self.right
-        if not isinstance(right, tvm.ir.TensorLoad) or not is_constant(column.extent % width, 0):
+        if not isinstance(right, tvm.ir.TensorLoad) or not tir.is_constant(
+            column.extent % width, 0
+        ):
             return 0
-        pair, pitch = variable("pair"), stride(right, self.stage.over[0].var)
+        pair, pitch = tir.variable("pair"), stride(right, self.stage.over[0].var)
         if not isinstance(pitch, tirx.IntImm) or not 0 < int(pitch) <= 2 * width:
             return 0
         analyzer = tvm.sym.Analyzer()
         analyzer.bind(pair, tvm.ir.Range(i64(0), column.extent))
         # Two tiles at a time: a panel that suits the widest vectors holds two of half that width.
         places = [
-            substitute(offset_of(right), {column.var: pair * (2 * width) + k})
+            tir.substitute(offset_of(right), {column.var: pair * (2 * width) + k})
             for k in range(2 * width)
         ]
         in_order = (
@@ -174,7 +166,7 @@ class Matmul:
     def _packed(self, code: Code, corner: Values, shape: tuple[Expr, Expr], width: int) -> Buffer:
         """A copy of the panel of the right operand that starts at `corner`."""
         column, inner, (depth, columns) = self.stage.axes[-1].var, self.stage.over[0].var, shape
-        packed = code.array("packed", _DEPTH * width, dtype_of(self.stage.total))
+        packed = code.array("packed", _DEPTH * width, tir.dtype_of(self.stage.total))
         done = self._pack_transposed(code, corner, shape, packed, width)
         with code.between("k", done, depth) as k:
 
@@ -182,7 +174,7 @@ class Matmul:
                 with loop as lane:
                     place = corner[column] + (lane if last is None else tirx.min(lane, last))
                     here = corner | {inner: corner[inner] + k, column: place}
-                    code.store(packed, k * width + lane, substitute(self.right, here))
+                    code.store(packed, k * width + lane, tir.substitute(self.right, here))
 
             code.branch(
                 columns.equal(width),
@@ -196,20 +188,20 @@ class Matmul:
     ) -> Expr:
         """Where columns are contiguous, packs squares of them. Returns how many rows it packed."""
         column, inner, (depth, columns) = self.stage.axes[-1].var, self.stage.over[0].var, shape
-        moving = [load for load in loads(self.right) if uses(load, column)]
-        if not moving or not all(is_constant(stride(load, inner), 1) for load in moving):
+        moving = [load for load in loads(self.right) if tir.uses(load, column)]
+        if not moving or not all(tir.is_constant(stride(load, inner), 1) for load in moving):
             return i64(0)
         lanes = width // _VECTORS
         squares = code.let("squares", shift_down(depth, lanes))
         with code.loop("half", _VECTORS) as half, code.loop("square", squares) as square:
             keep_rolled(code)
-            staged = code.array("staged", lanes * lanes, dtype_of(packed))
+            staged = code.array("staged", lanes * lanes, tir.dtype_of(packed))
             with code.unrolled("line", lanes) as line, code.lanes(lanes) as lane:
                 here = {
                     column: corner[column] + tirx.min(half * lanes + line, columns - 1),
                     inner: corner[inner] + square * lanes + lane,
                 }
-                code.store(staged, line * lanes + lane, substitute(self.right, corner | here))
+                code.store(staged, line * lanes + lane, tir.substitute(self.right, corner | here))
             lines = [staged[tirx.Ramp(i64(k * lanes), i64(1), lanes)] for k in range(lanes)]
             for k, row in enumerate(_transposed(code, lines)):
                 start = (square * lanes + k) * width + half * lanes

@@ -12,24 +12,9 @@ from math import gcd
 import tvm
 from tvm import tirx
 
+from topi import tir
 from topi.spec import is_float
-from topi.tir import (
-    TRUE,
-    Binary,
-    Expr,
-    Load,
-    Root,
-    Var,
-    collect,
-    dtype_of,
-    equal,
-    i64,
-    is_constant,
-    positions,
-    rewrite,
-    substitute,
-    uses,
-)
+from topi.tir import Binary, Expr, Load, Root, Var, i64
 
 from ..analysis import (
     Fold,
@@ -73,7 +58,7 @@ def gather_packed_rows(context: Context, step: Step) -> str | None:
             )
 
         span.prefetch(later)
-        here = substitute((stage.target, stage.value), values_at(lead, point))
+        here = tir.substitute((stage.target, stage.value), values_at(lead, point))
         target, value = bind_likely_positions(code, here, context.flag)
         for start, length in span.vectors:
             with code.lanes(length) as lane:
@@ -122,15 +107,17 @@ class _PackedTotals(Totals):
             with self.each_member(at, first, last) as here:
                 if later:
                     span.prefetch(partial(later, here), is_far)
-                tile.store(bind_likely_positions(code, substitute(stage.value, here), context.flag))
+                tile.store(
+                    bind_likely_positions(code, tir.substitute(stage.value, here), context.flag)
+                )
 
-        clamped = TRUE, partial(later_members, context, stage)
+        clamped = tir.TRUE, partial(later_members, context, stage)
         has_room, later = unclamped_members(context, stage, last, i64(_ROWS_AHEAD)) or clamped
-        prefetches = tirx.all(beyond_cache(context, tables), substitute(has_room, at))
+        prefetches = tirx.all(beyond_cache(context, tables), tir.substitute(has_room, at))
         code.first_of(
             (tirx.Not(prefetches), partial(loop, None)),
             (from_memory(context, tables), partial(loop, later)),
-            (TRUE, partial(loop, later, is_far=False)),
+            (tir.TRUE, partial(loop, later, is_far=False)),
         )
 
 
@@ -155,13 +142,17 @@ class _PackedRow:
         if not stage.axes or not isinstance(stage.axes[-1].extent, tirx.IntImm):
             return None
         column, width = stage.axes[-1].var, int(stage.axes[-1].extent)
-        choosers = [index.raw for index in positions(stage.value)]
+        choosers = [index.raw for index in tir.positions(stage.value)]
         choosers += [axis.extent for axis in stage.all_axes()]
-        narrow = [x for x in indexed_loads([stage.value]) if item_bytes(x) == 1 and uses(x, column)]
-        if not (width and narrow and is_float(dtype_of(stage.target))) or uses(choosers, column):
+        narrow = [
+            x for x in indexed_loads([stage.value]) if item_bytes(x) == 1 and tir.uses(x, column)
+        ]
+        if not (width and narrow and is_float(tir.dtype_of(stage.target))) or tir.uses(
+            choosers, column
+        ):
             return None
         lanes = context.machine.vector_bytes // _WORD_BYTES
-        for quotient in collect(stage.value, _QUOTIENTS):
+        for quotient in tir.collect(stage.value, _QUOTIENTS):
             if (divisor := _divisor(quotient, column)) > 2:
                 lanes = gcd(lanes, divisor)
         return _PackedRow(context, column, width, lanes)
@@ -190,13 +181,13 @@ class _PackedRow:
             return lane & 1 if is_parity else remainder
 
         def paired(load: Load) -> Expr:
-            if item_bytes(load) != 1 or not uses(load, column) or not _is_paired(load, column):
+            if item_bytes(load) != 1 or not tir.uses(load, column) or not _is_paired(load, column):
                 return load
-            first = substitute(offset_of(load), {column: start})
+            first = tir.substitute(offset_of(load), {column: start})
             return _each_byte_twice(lambda k: load.source[first + k], length, lane)
 
-        root = rewrite(rewrite(root, _QUOTIENTS, fixed), _REMAINDERS, parity)
-        return rewrite(root, tvm.ir.TensorLoad, paired)
+        root = tir.rewrite(tir.rewrite(root, _QUOTIENTS, fixed), _REMAINDERS, parity)
+        return tir.rewrite(root, tvm.ir.TensorLoad, paired)
 
 
 @dataclass(frozen=True)
@@ -227,15 +218,15 @@ class _Span:
         for turn, (rows, far) in enumerate(turns):
             upcoming = later(i64(rows))
             lines = [
-                substitute(load, {column: self.begin + place})
+                tir.substitute(load, {column: self.begin + place})
                 for load in upcoming.accesses
-                for place in (self._lines(load) if uses(load, column) else [0] * (turn == 0))
+                for place in (self._lines(load) if tir.uses(load, column) else [0] * (turn == 0))
             ]
             replace(upcoming, accesses=lines, far=far).prefetch({})
 
     def _lines(self, load: Load) -> list[int]:
         """A column in each cache line that `load` reaches."""
-        divisors = [_divisor(x, self.row.column) for x in collect(load, _QUOTIENTS)]
+        divisors = [_divisor(x, self.row.column) for x in tir.collect(load, _QUOTIENTS)]
         per_line = LINE_BYTES * max([1, *divisors]) // item_bytes(load)
         return sorted({*range(0, self.length, per_line), self.length - 1})
 
@@ -243,15 +234,17 @@ class _Span:
 def _divisor(division: Binary, column: Var) -> int:
     """`k` where `division` is of `column` by a constant `k`, and otherwise 0."""
     return (
-        int(division.b) if equal(division.a, column) and isinstance(division.b, tirx.IntImm) else 0
+        int(division.b)
+        if tir.equal(division.a, column) and isinstance(division.b, tirx.IntImm)
+        else 0
     )
 
 
 def _is_paired(load: Load, column: Var) -> bool:
     """Whether the offset is `column // 2` plus what does not move with `column`."""
     half = tirx.Var("half", "int64")
-    halved = rewrite(load, _QUOTIENTS, lambda x: half if _divisor(x, column) == 2 else x)
-    return not uses(halved, column) and is_constant(stride(halved, half), 1)
+    halved = tir.rewrite(load, _QUOTIENTS, lambda x: half if _divisor(x, column) == 2 else x)
+    return not tir.uses(halved, column) and tir.is_constant(stride(halved, half), 1)
 
 
 def _each_byte_twice(byte: Callable[[int], Load], length: int, lane: Expr) -> Expr:
@@ -266,4 +259,4 @@ def _each_byte_twice(byte: Callable[[int], Load], length: int, lane: Expr) -> Ex
     while words:
         chosen = tirx.Select(lane < 2 * _WORD_BYTES * len(words), words.pop(), chosen)
     shift = ((lane >> 1 & _WORD_BYTES - 1) * 8).astype("uint32")
-    return (chosen >> shift).astype(dtype_of(byte(0)))
+    return (chosen >> shift).astype(tir.dtype_of(byte(0)))

@@ -7,37 +7,11 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    POSITION,
-    Buffer,
-    Expr,
-    Load,
-    Position,
-    all_of,
-    any_of,
-    constant,
-    dtype_of,
-    i64,
-    positions,
-    rewrite,
-    rewrite_calls,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, Load, Position, i64
 
-from ..analysis import (
-    Fold,
-    Pass,
-    Step,
-    Store,
-    Values,
-    bind_positions,
-    item_bytes,
-    offset_of,
-    size,
-)
+from .. import analysis
+from ..analysis import Fold, Pass, Step, Store, Values
 from ._fixed_rows import RowWriter
 from ._intrinsics import finish_streaming, keep_in_memory, keep_rolled, likely, prefetch, shift_down
 from ._lanes import wide_type
@@ -60,7 +34,8 @@ def one_pass(context: Context, step: Step) -> str | None:
     blocks = code.let("blocks", tirx.min(shift_down(cost, _BLOCK_ROWS) + 1, _MOST_BLOCKS))
     sums = [_fold(x) for x in stage.sums]
     parts = [
-        code.array("parts", _MOST_BLOCKS * size(x.stage.axes), wide_type(x), "global") for x in sums
+        code.array("parts", _MOST_BLOCKS * analysis.size(x.stage.axes), wide_type(x), "global")
+        for x in sums
     ]
 
     def body(share: Share) -> None:
@@ -72,28 +47,30 @@ def one_pass(context: Context, step: Step) -> str | None:
             for fold, total in zip(sums, totals, strict=True):
                 writer.store(fold.stage.axes, total, fold.identity.astype(wide_type(fold)))
             goals = (code.once("goal", tirx.truncdiv(cost * x, blocks)) for x in (block, block + 1))
-            _Block(context, stage, writer, totals, streams).run(*goals)
+            _BlockWriter(context, stage, writer, totals, streams).run(*goals)
             for fold, total, array in zip(sums, totals, parts, strict=True):
                 axes = fold.stage.axes
-                writer.store(axes, array[block * size(axes) + offset_of(total)], total)
-        with code.when(any_of(streams.values())):
+                writer.store(
+                    axes, array[block * analysis.size(axes) + analysis.offset_of(total)], total
+                )
+        with code.when(tir.any_of(streams.values())):
             finish_streaming(code)
 
-    each = sum(size(x.all_axes()) * element_work(x.value, x.target) for x in stage.stages)
+    each = sum(analysis.size(x.all_axes()) * element_work(x.value, x.target) for x in stage.stages)
     share_out(context, cost * (each + MISS_WORK * len(stage.scattered)), body)
     for fold, array in zip(sums, parts, strict=True):
         own = fold.stage
         total = writer.row(own.axes, wide_type(fold))
         writer.store(own.axes, total, own.initial.astype(wide_type(fold)))
         with code.loop("block", blocks) as block:
-            part = array[block * size(own.axes) + offset_of(total)]
+            part = array[block * analysis.size(own.axes) + analysis.offset_of(total)]
             writer.store(own.axes, total, fold.merge(total, part))
         writer.store(own.axes, own.target, fold.finished(own.finish, total))
     return "one pass"
 
 
 @dataclass
-class _Block:
+class _BlockWriter:
     context: Context
     stage: Pass
     writer: RowWriter
@@ -103,7 +80,7 @@ class _Block:
     def __post_init__(self) -> None:
         code = self.context.code
         self._kept: dict[Buffer, Buffer] = {
-            x.source: code.array("kept", int(offset_of(x)) + 1, dtype_of(x))
+            x.source: code.array("kept", int(analysis.offset_of(x)) + 1, tir.dtype_of(x))
             for x in self.stage.kept
         }
 
@@ -118,7 +95,7 @@ class _Block:
             return
 
         def first_group(goal: Expr) -> Expr:
-            start = lambda x: substitute(grouping.start, {outer.var: x})  # noqa: E731
+            start = lambda x: tir.substitute(grouping.start, {outer.var: x})  # noqa: E731
             return code.bisect(0, outer.extent, lambda x: start(x) + x < goal)
 
         with code.between("group", first_group(first), first_group(last)) as group:
@@ -129,33 +106,35 @@ class _Block:
         code, stage, writer = self.context.code, self.stage, self.writer
         grouping = stage.grouping
         assert grouping
-        start = code.once("start", substitute(grouping.start, at))
-        length = code.once("length", substitute(grouping.length, at))
-        totals = [writer.row(x.axes, dtype_of(x.total)) for x in stage.totals]
+        start = code.once("start", tir.substitute(grouping.start, at))
+        length = code.once("length", tir.substitute(grouping.length, at))
+        totals = [writer.row(x.axes, tir.dtype_of(x.total)) for x in stage.totals]
         for own, total in zip(stage.totals, totals, strict=True):
-            writer.store(own.axes, total, substitute(own.initial, at))
+            writer.store(own.axes, total, tir.substitute(own.initial, at))
         blocked = [
             (own, total, writer.row(own.axes, "float64"))
             for own, total in zip(stage.totals, totals, strict=True)
             if _fold(own).has_blocks
         ]
 
-        with code.loop("block", shift_down(length + (BLOCK_TERMS - 1), BLOCK_TERMS)) as block:
+        with code.loop(
+            "block", shift_down(length + (tir.BLOCK_TERMS - 1), tir.BLOCK_TERMS)
+        ) as block:
             keep_rolled(code)
-            end = code.once("end", tirx.min((block + 1) * BLOCK_TERMS, length))
-            with code.between("member", block * BLOCK_TERMS, end) as member:
+            end = code.once("end", tirx.min((block + 1) * tir.BLOCK_TERMS, length))
+            with code.between("member", block * tir.BLOCK_TERMS, end) as member:
                 keep_rolled(code)
                 self._prefetch(rank := code.let("rank", start + member))
                 self._row(at | self._at_rank(rank), totals)
-            with code.when(tirx.Not(likely(length <= BLOCK_TERMS))):
+            with code.when(tirx.Not(likely(length <= tir.BLOCK_TERMS))):
                 for own, total, joined in blocked:
                     keep_in_memory(code, joined.source)
-                    earlier = tirx.Select(block > 0, joined, constant(0, "float64"))
+                    earlier = tirx.Select(block > 0, joined, tir.constant(0, "float64"))
                     writer.store(own.axes, joined, earlier + total.astype("float64"))
-                    zero, whole = constant(0, "float32"), joined.astype("float32")
+                    zero, whole = tir.constant(0, "float32"), joined.astype("float32")
                     writer.store(own.axes, total, tirx.Select(end < length, zero, whole))
         for own, total in zip(stage.totals, totals, strict=True):
-            finish = self._placed([own.target, substitute(own.finish, {own.total: total})], at)
+            finish = self._placed([own.target, tir.substitute(own.finish, {own.total: total})], at)
             writer.store(own.axes, *finish)
         for later in stage.on_groups:
             writer.run(later.map(partial(self._placed, at=at)))
@@ -170,14 +149,14 @@ class _Block:
         ):
             if total is None:
                 placed = replace(own, value=value).map(partial(self._placed, at=at))
-                self.writer.run(placed, self.streams.get(own, FALSE))
+                self.writer.run(placed, self.streams.get(own, tir.FALSE))
             else:
                 self.writer.add(_fold(replace(own, value=value)), total)
 
     def _at_rank(self, rank: Expr) -> Values:
         if (grouping := self.stage.grouping) is None:
             return {self.stage.row: rank}
-        row = self.context.code.let("row", substitute(grouping.row, {grouping.rank: rank}))
+        row = self.context.code.let("row", tir.substitute(grouping.row, {grouping.rank: rank}))
         return {grouping.rank: rank, self.stage.row: row}
 
     def _placed(self, root: Any, at: Values) -> Any:
@@ -186,18 +165,18 @@ class _Block:
 
         def shrunk(load: Load) -> Expr:
             row = self._kept.get(load.source)
-            return load if row is None else row[substitute(offset_of(load), first)]
+            return load if row is None else row[tir.substitute(analysis.offset_of(load), first)]
 
-        placed = substitute(rewrite(root, tvm.ir.TensorLoad, shrunk), at)
-        return bind_positions(self.context.code, placed)
+        placed = tir.substitute(tir.rewrite(root, tvm.ir.TensorLoad, shrunk), at)
+        return analysis.bind_positions(self.context.code, placed)
 
     def _prefetch(self, rank: Expr) -> None:
         code, stage = self.context.code, self.stage
-        rows = [(x, n) for x, n in stage.scattered if not any(y.drops for y in positions(x))]
-        row_bytes = sum(length * item_bytes(x) for x, length in rows)
+        rows = [(x, n) for x, n in stage.scattered if not any(y.drops for y in tir.positions(x))]
+        row_bytes = sum(length * analysis.item_bytes(x) for x, length in rows)
         reach = _AHEAD_PREFETCHES * self.context.machine.prefetch_bytes
         ahead = min(reach // max(row_bytes, 1) + 1, _AHEAD_ROWS)
-        indices = [y.raw for x, _ in rows for y in positions(x)]
+        indices = [y.raw for x, _ in rows for y in tir.positions(x)]
         later = {
             turns: self._at_rank(
                 code.let("later", tirx.min(rank + turns * ahead, stage.row_count - 1))
@@ -206,10 +185,13 @@ class _Block:
             if rows
         }
         for load, length in rows:
-            is_index = uses(indices, load.source)
-            upcoming = substitute(load, later[1 + is_index])
-            upcoming = rewrite_calls(upcoming, POSITION, lambda x: Position.of(x).guess())
-            start, per_line = code.let("start", offset_of(upcoming)), LINE_BYTES // item_bytes(load)
+            is_index = tir.uses(indices, load.source)
+            upcoming = tir.substitute(load, later[1 + is_index])
+            upcoming = tir.rewrite_calls(upcoming, tir.POSITION, lambda x: Position.of(x).guess())
+            start, per_line = (
+                code.let("start", analysis.offset_of(upcoming)),
+                LINE_BYTES // analysis.item_bytes(load),
+            )
             places = list(range(0, length, per_line))
             places += [length - 1] * bool(
                 length % per_line and per_line % length
@@ -221,12 +203,12 @@ class _Block:
 def _is_only_stored(whole: Pass, stage: Store) -> bool:
     """Whether a pass writes these rows in order, and does not read them again."""
     values = [x.value for x in whole.stages]
-    return whole.grouping is None and bool(stage.axes) and not uses(values, stage.target.source)
+    return whole.grouping is None and bool(stage.axes) and not tir.uses(values, stage.target.source)
 
 
 def _streams(context: Context, stage: Store) -> Expr:
     whole_lines = has_rows_of(LINE_BYTES, stage.target, stage.axes[-1].extent)
-    return all_of([streams_to(context, stage.target), whole_lines])
+    return tir.all_of([streams_to(context, stage.target), whole_lines])
 
 
 def _fold(stage: Any) -> Fold:

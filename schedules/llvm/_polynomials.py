@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from topi.tir import Call, Expr, Var, constant, dtype_of, has_emulated_type, variable
+from topi.tir import CallExpr, Expr, Var, constant, dtype_of, has_emulated_type, variable
 
 
 class Bindings:
@@ -23,7 +23,7 @@ class Bindings:
         return result
 
 
-def is_plain_float32(call: Call) -> bool:
+def is_plain_float32(call: CallExpr) -> bool:
     return dtype_of(call) == "float32" and not has_emulated_type(call)
 
 

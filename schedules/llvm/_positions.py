@@ -4,21 +4,9 @@ from dataclasses import replace
 
 from tvm import tirx
 
+from topi import tir
 from topi.spec import Dim
-from topi.tir import (
-    TRUE,
-    Buffer,
-    Code,
-    Expr,
-    Position,
-    Root,
-    Var,
-    all_of,
-    i64,
-    is_constant,
-    substitute,
-    unsigned,
-)
+from topi.tir import Buffer, Code, Expr, Position, Root, Var, i64
 
 from ..analysis import Axis, replace_positions, resolve_position
 from ._intrinsics import likely, shift_down
@@ -45,9 +33,9 @@ def bind_likely_positions(code: Code, root: Root, flag: Buffer | None = None) ->
 
 def holds_in_block(condition: Expr, var: Var, first: Expr, block: int) -> Expr:
     """A chain of well-predicted branches costs less than combining the bits."""
-    ready = TRUE
-    for lane in reversed(range(0 if is_constant(condition, 1) else block)):
-        ready = tirx.if_then_else(substitute(condition, {var: first + lane}), ready, False)
+    ready = tir.TRUE
+    for lane in reversed(range(0 if tir.is_constant(condition, 1) else block)):
+        ready = tirx.if_then_else(tir.substitute(condition, {var: first + lane}), ready, False)
     return ready
 
 
@@ -55,7 +43,9 @@ def holds_along(code: Code, condition: Expr, axis: Axis, first: Dim, last: Expr)
     """Whether `condition` holds over a range of `axis`, by a loop with no branch."""
     broken = code.cell("broken", i64(0))
     with code.between("index", first, last) as step:
-        code.store(broken, 0, broken[0] | i64(tirx.Not(substitute(condition, {axis.var: step}))))
+        code.store(
+            broken, 0, broken[0] | i64(tirx.Not(tir.substitute(condition, {axis.var: step})))
+        )
     return broken[0].equal(0)
 
 
@@ -73,12 +63,12 @@ class RangeTest:
         self._tops = [
             (index, start, code.array("top", self._lanes, "uint64"))
             for index in indices
-            if not is_constant(index.inside(), 1)
+            if not tir.is_constant(index.inside(), 1)
             for start in range(0, INDEX_BLOCK, self._lanes)
         ]
         for *_, top in self._tops:
             with code.lanes(self._lanes) as lane:
-                code.store(top, lane, unsigned(0))
+                code.store(top, lane, tir.unsigned(0))
 
     def add_block(self, first: Expr) -> None:
         code, lanes = self._code, self._lanes
@@ -86,14 +76,16 @@ class RangeTest:
         for index, start, top in self._tops:
             staged = code.array("indices", lanes, "uint64")
             with code.lanes(lanes) as lane:
-                raw = substitute(index.raw, {self._var: first + start + lane})
-                code.store(staged, lane, unsigned(raw))
+                raw = tir.substitute(index.raw, {self._var: first + start + lane})
+                code.store(staged, lane, tir.unsigned(raw))
             larger = tirx.max(*(tirx.reinterpret(halves, x[every_lane]) for x in (top, staged)))
             code.store(top, [every_lane], tirx.reinterpret(f"uint64x{lanes}", larger))
 
     def passed(self) -> Expr:
         lanes = range(self._lanes)
-        return all_of(top[k] < unsigned(x.length) for x, _, top in self._tops for k in lanes)
+        return tir.all_of(
+            top[k] < tir.unsigned(x.length) for x, _, top in self._tops for k in lanes
+        )
 
 
 def all_inside_along(

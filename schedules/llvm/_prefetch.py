@@ -5,26 +5,8 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    POSITION,
-    TRUE,
-    Code,
-    Expr,
-    Load,
-    Position,
-    all_of,
-    any_of,
-    calls,
-    distinct,
-    i64,
-    is_constant,
-    positions,
-    rewrite_calls,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Code, Expr, Load, Position, i64
 
 from ..analysis import Axis, Values, count, item_bytes, loads, offset_of, stride, total_bytes
 from ._intrinsics import prefetch
@@ -41,7 +23,7 @@ def rows_ahead(machine: Machine, row_bytes: Expr, far: bool = False) -> Expr:
     return rows * i64(row_bytes <= _PREFETCHED_ROW_BYTES)
 
 
-def members_ahead(machine: Machine, member_bytes: Expr, far: Expr = FALSE) -> Expr:
+def members_ahead(machine: Machine, member_bytes: Expr, far: Expr = tir.FALSE) -> Expr:
     """As `rows_ahead`, for rows that are only read into registers."""
     return tirx.min(_under_way(machine, member_bytes), _AHEAD_MEMBERS) << i64(far)
 
@@ -52,11 +34,13 @@ def _under_way(machine: Machine, row_bytes: Expr) -> Expr:
 
 def from_memory(context: Context, tables: Sequence[Load]) -> Expr:
     """Whether a table is so large that a far prefetch of members is the faster."""
-    return any_of(total_bytes(x.source) > context.thresholds.distant_table_bytes for x in tables)
+    return tir.any_of(
+        total_bytes(x.source) > context.thresholds.distant_table_bytes for x in tables
+    )
 
 
 def indexed_loads(root: Sequence[Expr]) -> list[Load]:
-    return distinct(load for load in loads(root) if calls(list(load.indices), POSITION))
+    return tir.distinct(load for load in loads(root) if tir.calls(list(load.indices), tir.POSITION))
 
 
 @dataclass(frozen=True)
@@ -65,32 +49,34 @@ class Upcoming:
 
     code: Code
     accesses: list[Load]
-    exists: Expr = TRUE
+    exists: Expr = tir.TRUE
     far: bool = False
 
     @staticmethod
     def at(code: Code, accesses: list[Load], point: Values, far: bool = False) -> "Upcoming":
         # Every other mode has raised by now if its axis is empty.
-        lengths = [index.length for index in positions(accesses) if index.drops]
+        lengths = [index.length for index in tir.positions(accesses) if index.drops]
         guess = lambda call: code.let("guess", Position.of(call).guess())  # noqa: E731
-        guessed = [rewrite_calls(substitute(load, point), POSITION, guess) for load in accesses]
-        return Upcoming(code, guessed, all_of(length > 0 for length in lengths), far)
+        guessed = [
+            tir.rewrite_calls(tir.substitute(load, point), tir.POSITION, guess) for load in accesses
+        ]
+        return Upcoming(code, guessed, tir.all_of(length > 0 for length in lengths), far)
 
     def within(self, values: Values) -> "Upcoming":
-        return replace(self, accesses=list(substitute(self.accesses, values)))
+        return replace(self, accesses=list(tir.substitute(self.accesses, values)))
 
     def prefetch(self, values: Values) -> None:
         with self.code.when(self.exists):
             for load in self.accesses:
-                prefetch(self.code, substitute(load, values), self.far)
+                prefetch(self.code, tir.substitute(load, values), self.far)
 
 
 def has_own_line(load: Load, line: Axis) -> bool:
     """Whether each point of `line` has a dense run of its own, in which one index chooses."""
-    index, *more = positions(load)
-    place = variable("place")
-    sweep = rewrite_calls(load, POSITION, lambda _: place)
-    is_dense = uses(sweep, line.var) and is_constant(stride(sweep, place), 1)
+    index, *more = tir.positions(load)
+    place = tir.variable("place")
+    sweep = tir.rewrite_calls(load, tir.POSITION, lambda _: place)
+    is_dense = tir.uses(sweep, line.var) and tir.is_constant(stride(sweep, place), 1)
     return is_dense and not more and not index.drops  # whose axis may be empty
 
 
@@ -98,9 +84,11 @@ def prefetch_next_line(
     code: Code, load: Load, line: Axis, at: Values, place: Expr, lines: int
 ) -> None:
     """Prefetch the element at `place` in the run that lies so many `lines` ahead."""
-    sweep = rewrite_calls(load, POSITION, lambda x: tirx.min(place, Position.of(x).length - 1))
+    sweep = tir.rewrite_calls(
+        load, tir.POSITION, lambda x: tirx.min(place, Position.of(x).length - 1)
+    )
     following = tirx.min(at[line.var] + lines, line.extent - 1)
-    prefetch(code, substitute(sweep, at | {line.var: following}))
+    prefetch(code, tir.substitute(sweep, at | {line.var: following}))
 
 
 def prefetch_streams(context: Context, root: Sequence[Expr], var: Expr, at: Expr) -> None:
@@ -110,8 +98,8 @@ def prefetch_streams(context: Context, root: Sequence[Expr], var: Expr, at: Expr
     """
     # Twice as far, since indices are tested ahead of their use.
     ahead_bytes = 2 * context.machine.prefetch_bytes
-    for load in distinct(loads(root)):
-        in_order = not calls(load, POSITION) and is_constant(stride(load, var), 1)
+    for load in tir.distinct(loads(root)):
+        in_order = not tir.calls(load, tir.POSITION) and tir.is_constant(stride(load, var), 1)
         if in_order and context.memory.is_compact(load.source):
-            ahead = substitute(offset_of(load), {var: at}) + ahead_bytes // item_bytes(load)
+            ahead = tir.substitute(offset_of(load), {var: at}) + ahead_bytes // item_bytes(load)
             prefetch(context.code, load.source[tirx.min(ahead, count(load.source) - 1)])

@@ -10,27 +10,9 @@ from functools import partial
 
 from tvm import tirx
 
+from topi import tir
 from topi.spec import Dim, is_float
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    TRUE,
-    Buffer,
-    Expr,
-    Load,
-    all_of,
-    beats,
-    combine,
-    constant,
-    dtype_of,
-    guarded,
-    i64,
-    identity,
-    positions,
-    ravel_index,
-    substitute,
-    variable,
-)
+from topi.tir import Buffer, Expr, Load, i64
 
 from ..analysis import (
     Accumulate,
@@ -65,44 +47,44 @@ def applies(updates: Updates) -> Expr:
     stage, thresholds = updates.stage, updates.context.thresholds
     is_free = not stage.rounds_in_order or stage.combiner in ("min", "max")
     if not is_free or len(updates.outer) != 1:
-        return FALSE
+        return tir.FALSE
     if stage.combiner in ("update", "divide") or updates.outer[0] in updates.private:
-        return FALSE
-    if dtype_of(stage.value) in ("float16", "bfloat16", "bool"):
-        return FALSE
+        return tir.FALSE
+    if tir.dtype_of(stage.value) in ("float16", "bfloat16", "bool"):
+        return tir.FALSE
     # Rows that are written at random in the shared cache are better divided by their owners.
     largest = thresholds.private_cache_bytes if updates.tail else 2 * thresholds.sorted_table_bytes
     table_bytes, count = updates.row_count * size(updates.tail) * 8, size(updates.outer)
-    return all_of([table_bytes <= largest, count >= updates.row_count, count > BLOCK_TERMS])
+    return tir.all_of([table_bytes <= largest, count >= updates.row_count, count > tir.BLOCK_TERMS])
 
 
 def scatter(updates: Updates) -> None:
     context, code, stage = updates.context, updates.context.code, updates.stage
-    is_float_sum = stage.combiner == "add" and is_float(dtype_of(stage.value))
-    dtype = "float64" if is_float_sum else dtype_of(stage.value)
-    start = constant(-0.0, dtype) if is_float_sum else identity(stage.combiner, dtype)
+    is_float_sum = stage.combiner == "add" and is_float(tir.dtype_of(stage.value))
+    dtype = "float64" if is_float_sum else tir.dtype_of(stage.value)
+    start = tir.constant(-0.0, dtype) if is_float_sum else tir.identity(stage.combiner, dtype)
     # An accumulation keeps one more column: a sum's count, or a mark that differs from `start`.
     is_counted, width = isinstance(stage, Accumulate), code.let("width", size(updates.tail))
     # An extreme is its own mark, unless it equals `start`. That is rare, and is noted apart.
     is_own_mark = is_counted and stage.combiner in ("min", "max") and not updates.tail
     pitch = width + int(is_counted and not is_own_mark)
-    mark = constant(1 if stage.combiner != "mul" else 0, dtype)
+    mark = tir.constant(1 if stage.combiner != "mul" else 0, dtype)
     rows = capped(updates.row_count, size(updates.outer))
     tables = _Tables(replace(updates, row_count=rows), pitch, dtype)
-    column = ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
+    column = tir.ravel_index([x.var for x in updates.tail], [x.extent for x in updates.tail])
 
     noted = tables.flags() if is_own_mark else None
 
     def fill(base: Expr, first: Expr, last: Expr) -> None:
         def count(target: Load, updates: Dim = 1) -> None:
-            place = substitute(offset_of(target), {x.var: i64(0) for x in stage.axes})
+            place = tir.substitute(offset_of(target), {x.var: i64(0) for x in stage.axes})
             if noted is None:
                 counted = tables.cells[place + width] + i64(updates).astype(dtype)
                 code.store(
                     tables.cells, place + width, counted if stage.combiner == "add" else mark
                 )
             else:
-                note = partial(code.store, noted, place - base, constant(1, "int8"))
+                note = partial(code.store, noted, place - base, tir.constant(1, "int8"))
                 code.branch(likely(tirx.Not(tables.cells[place].equal(start))), lambda: None, note)
 
         tables.clear(tables.cells, base, start)
@@ -111,30 +93,32 @@ def scatter(updates: Updates) -> None:
             stage.axes, target, stage.value.astype(dtype), stage.guard, stage.combiner
         )
         own = replace(updates, stage=into_table, after=count if is_counted else None)
-        if updates.tail or positions(stage.value):
+        if updates.tail or tir.positions(stage.value):
             in_order(own, first, last)
         else:
             _by_runs(own, first, last, count if is_counted else None)
 
     def merge(into: Expr, other: Expr) -> None:
         code.store(
-            tables.cells, into, combine(stage.combiner, tables.cells[into], tables.cells[other])
+            tables.cells, into, tir.combine(stage.combiner, tables.cells[into], tables.cells[other])
         )
 
     def finish(row: Expr) -> None:
         counted = tables.cells[row * pitch + width] if is_counted and noted is None else None
-        is_named = TRUE if counted is None else counted != start
+        is_named = tir.TRUE if counted is None else counted != start
         if noted is not None:
             is_named = tirx.any(tirx.Not(tables.cells[row].equal(start)), noted[row] != 0)
         with code.when(is_named), code.loop("column", width) as place:
-            target = substitute(updates.target_in_row(row), bind_values(code, updates.tail, place))
-            total = combine(
+            target = tir.substitute(
+                updates.target_in_row(row), bind_values(code, updates.tail, place)
+            )
+            total = tir.combine(
                 stage.combiner,
                 updates.initial(target).astype(dtype),
                 tables.cells[row * pitch + place],
             )
             members = i64(counted) if counted is not None and stage.combiner == "add" else i64(1)
-            store_at(code, target, updates.finish(total, members).astype(dtype_of(target)), {})
+            store_at(code, target, updates.finish(total, members).astype(tir.dtype_of(target)), {})
 
     tables.fill(fill)
     tables.merge(merge, finish, context.machine.vector_bytes // item_bytes(tables.cells))
@@ -145,7 +129,7 @@ def first_winners(context: Context, step: Step) -> str | None:
     if not isinstance(stage := step.stage, Winners):
         return None
     updates, code, (member,) = Updates.of(context, step), context.code, stage.axes
-    tables, dtype = _Tables(updates, i64(2), "int64"), dtype_of(stage.value)
+    tables, dtype = _Tables(updates, i64(2), "int64"), tir.dtype_of(stage.value)
     wide = "float64" if is_float(dtype) else "uint64" if dtype == "uint64" else "int64"
     cells = tables.cells
 
@@ -153,7 +137,7 @@ def first_winners(context: Context, step: Step) -> str | None:
         best = tirx.reinterpret(wide, cells[place + 1])
 
         def compare() -> None:
-            with code.when(tirx.any(cells[place] < 0, beats(stage.combiner, value, best))):
+            with code.when(tirx.any(cells[place] < 0, tir.beats(stage.combiner, value, best))):
                 code.store(cells, place, candidate)
                 code.store(cells, place + 1, tirx.reinterpret("int64", value))
 
@@ -168,7 +152,7 @@ def first_winners(context: Context, step: Step) -> str | None:
         into_table = replace(stage, target=target, value=member.var)
 
         def apply(target: Load, candidate: Expr) -> None:
-            value = substitute(stage.value, {member.var: candidate}).astype(wide)
+            value = tir.substitute(stage.value, {member.var: candidate}).astype(wide)
             offer(code.let("place", offset_of(target)), candidate, code.let("value", value))
 
         in_order(
@@ -206,7 +190,7 @@ class _Tables:
     def flags(self) -> Buffer:
         """A cleared byte for each cell of one table."""
         flags = self._context.code.array("flags", self._size, "int8", "global")
-        self.clear(flags, i64(0), constant(0, "int8"))
+        self.clear(flags, i64(0), tir.constant(0, "int8"))
         return flags
 
     def clear(self, cells: Buffer, base: Expr, value: Expr) -> None:
@@ -259,20 +243,27 @@ def _by_runs(
 ) -> None:
     """Applies updates of single elements. A run with one destination is totalled in lanes first."""
     context, code, stage = updates.context, updates.context.code, updates.stage
-    (member,), raws = updates.outer, [index.raw for index in positions([stage.target, stage.guard])]
-    total = variable("total", dtype_of(stage.value))
+    (member,), raws = (
+        updates.outer,
+        [index.raw for index in tir.positions([stage.target, stage.guard])],
+    )
+    total = tir.variable("total", tir.dtype_of(stage.value))
     fold = Fold.by(
         stage.combiner, stage.value, Reduce((), stage.target, total, (), total, total, total)
     )
     cursor = code.cell("cursor", first)
     with code.repeat_while(cursor[0] < last):
         begin = code.let("begin", cursor[0])
-        firsts = [code.let("index", substitute(raw, {member.var: begin})) for raw in raws]
-        is_same = all_of(raw.equal(own) for raw, own in zip(raws, firsts, strict=True))
-        run_end, going = code.cell("run_end", begin), code.cell("going", TRUE)
-        ends = (substitute(is_same, {member.var: run_end[0] + x}) for x in (_RUN - 1, _RUN // 2))
+        firsts = [code.let("index", tir.substitute(raw, {member.var: begin})) for raw in raws]
+        is_same = tir.all_of(raw.equal(own) for raw, own in zip(raws, firsts, strict=True))
+        run_end, going = code.cell("run_end", begin), code.cell("going", tir.TRUE)
+        ends = (
+            tir.substitute(is_same, {member.var: run_end[0] + x}) for x in (_RUN - 1, _RUN // 2)
+        )
         has_room = run_end[0] + _RUN <= tirx.min(last, begin + _LONGEST_RUN)
-        with code.repeat_while(guarded(tirx.all(going[0], has_room), all_of(ends), FALSE)):
+        with code.repeat_while(
+            tir.guarded(tirx.all(going[0], has_room), tir.all_of(ends), tir.FALSE)
+        ):
             start = code.let("start", run_end[0])
             with code.unrolled("line", _RUN // INDEX_BLOCK) as line:
                 prefetch_streams(context, updates.parts, member.var, start + line * INDEX_BLOCK)

@@ -4,18 +4,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    TRUE,
-    Buffer,
-    Expr,
-    Load,
-    dtype_of,
-    guarded,
-    i64,
-    substitute,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, Load, i64
 
 from ..analysis import RowStep, Step, Values, item_bytes, offset_of
 from ._machine import LINE_BYTES, Context
@@ -37,16 +27,16 @@ def row_step(context: Context, step: Step) -> str | None:
     code, (row, rows) = context.code, step.rows
 
     def key_at(at: Values) -> Expr:
-        return bind_likely_positions(code, substitute([row, stage.value], at), context.flag)[0]
+        return bind_likely_positions(code, tir.substitute([row, stage.value], at), context.flag)[0]
 
     members = sort_by_key(context, (stage.member,), key_at, rows)
     work = members.count * (3 * stage.width * item_bytes(stage.target) + 4 * MISS_WORK)
-    share_out(context, work, _Rows(context, step, stage, members).update)
+    share_out(context, work, _StepWriter(context, step, stage, members).update)
     return "step rows"
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _StepWriter:
     context: Context
     step: Step
     stage: RowStep
@@ -57,7 +47,7 @@ class _Rows:
         with code.between("rank", *share.of(code, members.count)) as rank:
             self._prefetch(rank)
             row = code.let("row", members.key(rank))
-            with code.when(guarded(rank > 0, members.key(rank - 1) != row, TRUE)):
+            with code.when(tir.guarded(rank > 0, members.key(rank - 1) != row, tir.TRUE)):
                 total = self._summed(rank, row)
                 squares = None if stage.accumulator is None else self._squares(total)
                 rate = stage.rate_for(code, row, squares)
@@ -67,26 +57,26 @@ class _Rows:
 
     def _element(self, row: Expr, column: Expr) -> Load:
         assert self.step.target_in_row
-        return substitute(self.step.target_in_row(row), {self.stage.column.var: column})
+        return tir.substitute(self.step.target_in_row(row), {self.stage.column.var: column})
 
     def _summed(self, first: Expr, row: Expr) -> Buffer:
         code, stage, members = self.context.code, self.stage, self.members
-        total = code.array("total", stage.width, dtype_of(stage.value))
+        total = code.array("total", stage.width, tir.dtype_of(stage.value))
         cursor = code.cell("cursor", first)
 
         def has_more(end: Expr) -> Expr:
-            return guarded(cursor[0] < end, members.key(cursor[0]).equal(row), FALSE)
+            return tir.guarded(cursor[0] < end, members.key(cursor[0]).equal(row), tir.FALSE)
 
         def add(is_first: bool) -> None:
             at = {stage.member.var: code.let("member", members.point(cursor[0]))}
-            term = bind_likely_positions(code, substitute(stage.value, at))
+            term = bind_likely_positions(code, tir.substitute(stage.value, at))
             with code.loop("column", stage.width) as column:
-                term = substitute(term, {stage.column.var: column})
+                term = tir.substitute(term, {stage.column.var: column})
                 code.store(total, column, term if is_first else total[column] + term)
             code.store(cursor, 0, cursor[0] + 1)
 
         def add_block() -> None:
-            end = code.let("end", tirx.min(cursor[0] + BLOCK_TERMS, members.count))
+            end = code.let("end", tirx.min(cursor[0] + tir.BLOCK_TERMS, members.count))
             add(is_first=True)
             with code.repeat_while(has_more(end)):
                 add(is_first=False)
@@ -101,14 +91,14 @@ class _Rows:
                 with code.loop("column", stage.width) as column:
                     code.store(joined, column, joined[column] + total[column].astype("float64"))
             with code.loop("column", stage.width) as column:
-                code.store(total, column, joined[column].astype(dtype_of(total)))
+                code.store(total, column, joined[column].astype(tir.dtype_of(total)))
         return total
 
     def _squares(self, total: Buffer) -> Expr:
         """By partial sums side by side: a compiler may not reorder one long sum into vectors."""
         code, width = self.context.code, self.stage.width
         lanes = min(_SQUARE_LANES, 1 << width.bit_length() - 1)
-        partials = code.array("partials", lanes, dtype_of(total))
+        partials = code.array("partials", lanes, tir.dtype_of(total))
         with code.loop("lane", lanes) as lane:
             code.store(partials, lane, total[lane] * total[lane])
         with code.grid([width // lanes - 1, lanes]) as (block, lane):

@@ -4,24 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from topi.tir import (
-    FALSE,
-    Expr,
-    Load,
-    all_of,
-    dtype_of,
-    i64,
-    substitute,
-)
+from topi import tir
+from topi.tir import Expr, Load, i64
 
-from ..analysis import (
-    Axis,
-    Values,
-    address,
-    item_bytes,
-    offset_of,
-    total_bytes,
-)
+from .. import analysis
+from ..analysis import Axis, Values
 from ._intrinsics import keep_rolled, prefetch, shift_down, stream
 from ._loops import elements_per_line, lane_count, store_at, vectors
 from ._machine import LINE_BYTES, STREAM_UNIT_BYTES, Context
@@ -30,22 +17,24 @@ from ._prefetch import Upcoming
 
 def worth_streaming(context: Context, target: Load, written_bytes: Expr) -> Expr:
     """Whether so much is written that non-temporal stores pay."""
-    if not context.machine.can_stream or dtype_of(target) == "bool":
-        return FALSE
+    if not context.machine.can_stream or tir.dtype_of(target) == "bool":
+        return tir.FALSE
     return written_bytes >= context.thresholds.stream_bytes
 
 
 def streams_to(context: Context, target: Load) -> Expr:
     """Whether an output that is written whole should get non-temporal stores."""
     if not context.memory.is_compact(target.source):
-        return FALSE
-    aligned = (address(target.source[0]) & (item_bytes(target) - 1)).equal(0)
-    return all_of([worth_streaming(context, target, total_bytes(target.source)), aligned])
+        return tir.FALSE
+    aligned = (analysis.address(target.source[0]) & (analysis.item_bytes(target) - 1)).equal(0)
+    return tir.all_of(
+        [worth_streaming(context, target, analysis.total_bytes(target.source)), aligned]
+    )
 
 
 def has_rows_of(unit_bytes: int, target: Load, width: Expr) -> Expr:
     """Whether the rows of a compact output start and end on multiples of `unit_bytes`."""
-    edges = address(target.source[0]) | width * item_bytes(target)
+    edges = analysis.address(target.source[0]) | width * analysis.item_bytes(target)
     return (edges & (unit_bytes - 1)).equal(0)
 
 
@@ -65,7 +54,7 @@ class Row:
     contiguous: Sequence[Load] = ()
 
     def within(self, values: Values) -> "Row":
-        target, value, rows = substitute((self.target, self.value, self.contiguous), values)
+        target, value, rows = tir.substitute((self.target, self.value, self.contiguous), values)
         return Row(self.context, self.column, target, value, self.upcoming.within(values), rows)
 
     def write(self, combine: Callable[[Expr, Expr], Expr] | None = None) -> None:
@@ -75,8 +64,8 @@ class Row:
         lanes, per_line = self._lanes, self._per_line
 
         def element(place: Expr) -> None:
-            old, new = substitute((self.target, self.value), {self.column.var: place})
-            code.store(old.source, offset_of(old), combine(old, new) if combine else new)
+            old, new = tir.substitute((self.target, self.value), {self.column.var: place})
+            code.store(old.source, analysis.offset_of(old), combine(old, new) if combine else new)
 
         def line(start: Expr) -> None:
             with code.lanes(per_line) as lane:
@@ -100,18 +89,18 @@ class Row:
 
         self._by_lines(per_line, line, lambda _: line(self.column.extent - per_line))
 
-    def stream(self, whole_lines: Expr = FALSE) -> None:
+    def stream(self, whole_lines: Expr = tir.FALSE) -> None:
         """Store `value` non-temporally. The row's address and length are whole units, or lines."""
         code, var = self.context.code, self.column.var
-        unit = STREAM_UNIT_BYTES // item_bytes(self.target)
+        unit = STREAM_UNIT_BYTES // analysis.item_bytes(self.target)
         per_line = max(self._per_line, unit)
 
         def piece(start: Expr, length: int = per_line) -> None:
-            staged = code.array("staged", length, dtype_of(self.target))
+            staged = code.array("staged", length, tir.dtype_of(self.target))
             with code.lanes(length) as lane:
-                code.store(staged, lane, substitute(self.value, {var: start + lane}))
-            store = partial(stream, code, substitute(self.target, {var: start}), staged)
-            is_line = length * item_bytes(self.target) == LINE_BYTES and whole_lines
+                code.store(staged, lane, tir.substitute(self.value, {var: start + lane}))
+            store = partial(stream, code, tir.substitute(self.target, {var: start}), staged)
+            is_line = length * analysis.item_bytes(self.target) == LINE_BYTES and whole_lines
             code.branch(is_line, partial(store, LINE_BYTES), partial(store, STREAM_UNIT_BYTES))
 
         def rest(start: Expr) -> None:
@@ -137,7 +126,7 @@ class Row:
             keep_rolled(code)
             self.upcoming.prefetch({var: step * per_line})
             for load in self.contiguous:
-                prefetch(code, substitute(load, {var: step * per_line}))
+                prefetch(code, tir.substitute(load, {var: step * per_line}))
             line(step * per_line)
         with code.when((extent & (per_line - 1)) != 0):
             self.upcoming.prefetch({var: extent & -per_line})

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 from tvm import tirx
 
-from topi.tir import Call, Expr, dtype_of, has_emulated_type, rewrite_calls, variable
+from topi.tir import CallExpr, Expr, dtype_of, has_emulated_type, rewrite_calls, variable
 
 from ._polynomials import as_float, polynomial
 
@@ -26,7 +26,7 @@ def with_vector_erf_and_tanh(func: tirx.PrimFunc) -> tirx.PrimFunc:
     )
 
 
-def _odd(call: Call, function: Callable[[float], float], tail: Callable[[Expr], Expr]) -> Expr:
+def _odd(call: CallExpr, function: Callable[[float], float], tail: Callable[[Expr], Expr]) -> Expr:
     if dtype_of(call) != "float32":
         return call
     if has_emulated_type(call):

@@ -11,14 +11,8 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.ir import StringImm
 
-from topi.tir import (
-    FALSE,
-    TRUE,
-    Expr,
-    all_of,
-    any_of,
-    positions,
-)
+from topi import tir
+from topi.tir import Expr
 
 from ..analysis import (
     Scatter,
@@ -66,7 +60,7 @@ def apply_all(updates: Updates) -> None:
         every_in_order(updates, (), {})
     elif _masks.is_masked(updates):
         _masks.write_masked(updates)
-    elif len(updates.private) == len(stage.axes) and not positions(stage.parts()):
+    elif len(updates.private) == len(stage.axes) and not tir.positions(stage.parts()):
         _conflict_free(updates)
     elif _spill.is_needed(updates) and not updates.after:
         _accurately(updates)
@@ -86,7 +80,7 @@ def _divided(updates: Updates) -> None:
 def _has_short_lines(updates: Updates) -> Expr:
     *lead, last = updates.outer
     if updates.tail or not lead or any(axis not in updates.private for axis in lead):
-        return FALSE
+        return tir.FALSE
     return last.extent < SHORT_LINE
 
 
@@ -99,10 +93,10 @@ def _accurately(updates: Updates) -> None:
     """A float32 total, whose error must not grow with a destination's count of updates."""
 
     def sorts(updates: Updates) -> Expr:
-        return any_of(
+        return tir.any_of(
             [
                 tirx.Not(_spill.pays(updates)),
-                all_of([_is_worth_dividing(updates), _grouped.applies(updates)]),
+                tir.all_of([_is_worth_dividing(updates), _grouped.applies(updates)]),
             ]
         )
 
@@ -111,7 +105,7 @@ def _accurately(updates: Updates) -> None:
             apply_all(spilling)
 
     by_sorting = Strategy("groups", sorts, partial(_grouped.scatter, has_threads=False))
-    run_first(updates, [by_sorting, Strategy("spills", lambda _: TRUE, spill)])
+    run_first(updates, [by_sorting, Strategy("spills", lambda _: tir.TRUE, spill)])
 
 
 def run_first(
@@ -136,17 +130,19 @@ def _is_worth_dividing(updates: Updates) -> Expr:
     context = updates.context
     tables = indexed_loads([updates.stage.target, updates.stage.value])
     # Every owner handles every element, so one thread that prefetches is faster within the caches.
-    uncached = any_of(total_bytes(x.source) > context.thresholds.sorted_table_bytes for x in tables)
+    uncached = tir.any_of(
+        total_bytes(x.source) > context.thresholds.sorted_table_bytes for x in tables
+    )
     far = beyond_cache(context, tables) if updates.tail else uncached
-    divisible = any_of([_has_slices(updates), updates.row_bytes >= _OWNED_ROW_BYTES, far])
-    return all_of([updates.work >= context.thresholds.parallel_work, divisible])
+    divisible = tir.any_of([_has_slices(updates), updates.row_bytes >= _OWNED_ROW_BYTES, far])
+    return tir.all_of([updates.work >= context.thresholds.parallel_work, divisible])
 
 
 def _has_slices(updates: Updates) -> Expr:
     """Whether the first axis has enough slices that never write to each other's elements."""
     first = updates.outer[0]
     enough = first.extent >= updates.context.thresholds.min_slices
-    return enough if first in updates.private else FALSE
+    return enough if first in updates.private else tir.FALSE
 
 
 def _by_slices(updates: Updates) -> None:
@@ -160,7 +156,7 @@ _STRATEGIES = (
     Strategy("groups", _grouped.applies, _grouped.scatter),
     Strategy("sorted indices", _ordered.applies, _ordered.scatter),
     Strategy("last updates", _winners.applies, _winners.scatter),
-    Strategy("owners", lambda updates: TRUE, _owners.scatter),
+    Strategy("owners", lambda updates: tir.TRUE, _owners.scatter),
 )
 
 

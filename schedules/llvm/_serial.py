@@ -4,33 +4,11 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    TRUE,
-    Code,
-    Expr,
-    Load,
-    Position,
-    Var,
-    dtype_of,
-    has_formula,
-    i64,
-    positions,
-    substitute,
-    variable,
-)
+from topi import tir
+from topi.tir import Code, Expr, Load, Position, Var, i64
 
-from ..analysis import (
-    Axes,
-    Axis,
-    Values,
-    all_inside,
-    every,
-    item_bytes,
-    loads,
-    replace_positions,
-    unchecked,
-)
+from .. import analysis
+from ..analysis import Axes, Axis, Values
 from ._positions import INDEX_BLOCK
 from ._prefetch import Upcoming, has_own_line, indexed_loads, prefetch_next_line, prefetch_streams
 from ._updates import Updates
@@ -44,7 +22,7 @@ def every_in_order(updates: Updates, axes: Axes, given: Values) -> None:
     if not axes:
         updates.apply(*updates.bound(given))
         return
-    with every(code, axes[:-1]) as lead:
+    with analysis.every(code, axes[:-1]) as lead:
         in_order(updates, i64(0), axes[-1].extent, given | lead)
 
 
@@ -61,8 +39,8 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
 
     Checking each index just before its update is 3% faster than checking a block of them first.
     """
-    code, parts = updates.context.code, substitute(updates.parts, at)
-    done, going = code.cell("done", first), code.cell("going", TRUE)
+    code, parts = updates.context.code, tir.substitute(updates.parts, at)
+    done, going = code.cell("done", first), code.cell("going", tir.TRUE)
 
     def from_lane(
         start: Expr, lanes: list[tuple[Load, Expr]], values: list[Expr], lane: int
@@ -71,12 +49,12 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
         here = target, values[lane], guard
 
         def go_on() -> None:
-            updates.apply(*unchecked(here))
+            updates.apply(*analysis.unchecked(here))
             code.store(done, 0, start + (lane + 1))
             if lane + 1 < INDEX_BLOCK:
                 from_lane(start, lanes, values, lane + 1)
 
-        code.branch(all_inside(here), go_on, lambda: code.store(going, 0, FALSE))
+        code.branch(analysis.all_inside(here), go_on, lambda: code.store(going, 0, tir.FALSE))
 
     with code.repeat_while(tirx.all(going[0], done[0] + INDEX_BLOCK <= last)):
         start = code.let("start", done[0])
@@ -100,10 +78,10 @@ def _prefetch_targets(updates: Updates, run: Axis, at: Values, start: Expr) -> N
     def next_slice() -> None:
         prefetch_next_line(code, targets[0], lead[-1], at | {run.var: start}, start, 1)
 
-    has_small_slices = FALSE
+    has_small_slices = tir.FALSE
     if lead and lead[-1] in updates.private and targets and has_own_line(targets[0], lead[-1]):
-        (index,) = positions(targets[0])
-        slice_bytes = index.length * item_bytes(targets[0])
+        (index,) = tir.positions(targets[0])
+        slice_bytes = index.length * analysis.item_bytes(targets[0])
         has_small_slices = slice_bytes <= context.thresholds.private_cache_bytes
     with code.when(beyond_cache(context, targets)):
         code.branch(has_small_slices, next_slice, later_elements)
@@ -113,29 +91,31 @@ def _block_of_places(
     code: Code, parts: tuple[Load, Expr], var: Var, start: Expr
 ) -> list[tuple[Load, Expr]]:
     """Each update's target and guard. Indices that take arithmetic are computed as vectors."""
-    place = variable("place")
+    place = tir.variable("place")
 
     def staged(index: Position) -> Expr:
-        if not has_formula(index.raw) or any(loads(list(x.indices)) for x in loads(index.raw)):
+        if not tir.has_formula(index.raw) or any(
+            analysis.loads(list(x.indices)) for x in analysis.loads(index.raw)
+        ):
             return index.marker()
-        indices = code.array("indices", INDEX_BLOCK, dtype_of(index.raw))
+        indices = code.array("indices", INDEX_BLOCK, tir.dtype_of(index.raw))
         with code.lanes(INDEX_BLOCK) as lane:
-            code.store(indices, lane, substitute(index.raw, {var: start + lane}))
+            code.store(indices, lane, tir.substitute(index.raw, {var: start + lane}))
         return replace(index, raw=indices[place]).marker()
 
-    parts = replace_positions(parts, staged)
-    return [substitute(parts, {var: start + k, place: i64(k)}) for k in range(INDEX_BLOCK)]
+    parts = analysis.replace_positions(parts, staged)
+    return [tir.substitute(parts, {var: start + k, place: i64(k)}) for k in range(INDEX_BLOCK)]
 
 
 def _block_of_values(code: Code, value: Expr, var: Var, start: Expr) -> list[Expr]:
     """float16 is widened as one vector: on x86, each scalar conversion waits for the one before."""
     if (
-        positions(value)
-        or dtype_of(value) != "float32"
-        or "float16" not in map(dtype_of, loads(value))
+        tir.positions(value)
+        or tir.dtype_of(value) != "float32"
+        or "float16" not in map(tir.dtype_of, analysis.loads(value))
     ):
-        return [substitute(value, {var: start + lane}) for lane in range(INDEX_BLOCK)]
+        return [tir.substitute(value, {var: start + lane}) for lane in range(INDEX_BLOCK)]
     widened = code.array("widened", INDEX_BLOCK, "float32")
     with code.lanes(INDEX_BLOCK) as step:
-        code.store(widened, step, substitute(value, {var: start + step}))
+        code.store(widened, step, tir.substitute(value, {var: start + step}))
     return [widened[lane] for lane in range(INDEX_BLOCK)]

@@ -4,7 +4,7 @@ from math import factorial, pi
 
 from tvm import tirx
 
-from topi.tir import Call, Expr, constant, rewrite_calls
+from topi.tir import CallExpr, Expr, constant, rewrite_calls
 
 from ._polynomials import Bindings, as_float, is_plain_float32, polynomial
 
@@ -23,7 +23,7 @@ def with_vector_sines(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(rewrite_calls(body, "tirx.cos", lambda call: _sine(call, 0.25)))
 
 
-def _sine(call: Call, ahead: float) -> Expr:
+def _sine(call: CallExpr, ahead: float) -> Expr:
     """Whole turns are dropped from each exact product, so an argument may have any size."""
     if not is_plain_float32(call):
         return call

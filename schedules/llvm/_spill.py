@@ -10,32 +10,23 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    Expr,
-    Load,
-    all_of,
-    constant,
-    dtype_of,
-    guarded,
-    i64,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Expr, Load, i64
 
 from ..analysis import Values, bind_values, count, offset_of, size, stride
 from ._intrinsics import bit_length, capped, keep_rolled, likely, shift_down
 from ._updates import Updates
 
-_COUNT_BITS = BLOCK_TERMS.bit_length() - 1  # of a destination's state; those above hold its slot
+_COUNT_BITS = (
+    tir.BLOCK_TERMS.bit_length() - 1
+)  # of a destination's state; those above hold its slot
 _STATES_PER_TERM = 4
 _MOST_SHIFT = 5  # the rows whose states share a cache line then have one owner
 
 
 def is_needed(updates: Updates) -> bool:
     stage = updates.stage
-    is_sum = stage.combiner == "add" and dtype_of(stage.target) == "float32"
+    is_sum = stage.combiner == "add" and tir.dtype_of(stage.target) == "float32"
     return stage.is_total and is_sum and len(updates.private) < len(stage.axes)
 
 
@@ -43,7 +34,7 @@ def pays(updates: Updates) -> Expr:
     """Whether there are few counters to clear, beside the elements that are added."""
     destination = updates.stage.target.source
     if not updates.context.memory.is_compact(destination):
-        return FALSE
+        return tir.FALSE
     return count(destination) >> _shift(updates) <= size(updates.stage.axes) * _STATES_PER_TERM
 
 
@@ -52,7 +43,7 @@ def spilling(updates: Updates) -> Iterator[Updates]:
     """One thread must make all the updates of each of its rows."""
     code, target, tail = updates.context.code, updates.stage.target, updates.tail
     destination, width = target.source, code.let("width", size(tail))
-    slots = code.let("slots", shift_down(size(updates.outer), BLOCK_TERMS))
+    slots = code.let("slots", shift_down(size(updates.outer), tir.BLOCK_TERMS))
     shift = code.let("shift", _shift(updates))
     rows = capped(count(destination) >> shift, size(updates.stage.axes) * _STATES_PER_TERM)
     states = code.array("states", rows + 1, "int64", "global")
@@ -63,13 +54,13 @@ def spilling(updates: Updates) -> Iterator[Updates]:
         code.store(states, row, i64(0))
 
     def element(start: Expr, row: Load, at: Values) -> Expr:
-        return start + substitute(offset_of(row), at) - updates.row_start(row)
+        return start + tir.substitute(offset_of(row), at) - updates.row_start(row)
 
     def after(row: Load) -> None:
         start = code.let("start", updates.row_start(row))
         state = code.let("state", states[start >> shift] + 1)
         code.store(states, start >> shift, state)
-        with code.when(tirx.Not(likely((state & (BLOCK_TERMS - 1)) != 0))):
+        with code.when(tirx.Not(likely((state & (tir.BLOCK_TERMS - 1)) != 0))):
             slot = code.cell("slot", (state >> _COUNT_BITS) - 2)  # the count has carried into it
             is_new = code.let("is_new", slot[0] < 0)
             with code.when(is_new):
@@ -80,9 +71,9 @@ def spilling(updates: Updates) -> Iterator[Updates]:
             with code.loop("column", width) as column:
                 place = code.let("place", element(start, row, bind_values(code, tail, column)))
                 own = slot[0] * width + column
-                earlier = tirx.if_then_else(is_new, constant(0, "float64"), spilt[own])
+                earlier = tirx.if_then_else(is_new, tir.constant(0, "float64"), spilt[own])
                 code.store(spilt, own, earlier + destination[place].astype("float64"))
-                code.store(destination, place, constant(0, "float32"))
+                code.store(destination, place, tir.constant(0, "float32"))
 
     yield replace(updates, after=after)
     first_row = updates.target_in_row(i64(0))
@@ -95,7 +86,7 @@ def spilling(updates: Updates) -> Iterator[Updates]:
 
 def _shift(updates: Updates) -> Expr:
     """Dense rows start at least a width apart, so a shift numbers them without a division."""
-    return guarded(
+    return tir.guarded(
         _has_dense_rows(updates), tirx.min(bit_length(size(updates.tail)) - 1, _MOST_SHIFT), i64(0)
     )
 
@@ -103,6 +94,6 @@ def _shift(updates: Updates) -> Expr:
 def _has_dense_rows(updates: Updates) -> Expr:
     tail, axes = updates.tail, updates.stage.axes
     steps = [stride(updates.stage.target, axis.var) for axis in tail]
-    if any(uses(steps, axis.var) for axis in axes):
-        return FALSE
-    return all_of(step.equal(size(tail[k + 1 :])) for k, step in enumerate(steps))
+    if any(tir.uses(steps, axis.var) for axis in axes):
+        return tir.FALSE
+    return tir.all_of(step.equal(size(tail[k + 1 :])) for k, step in enumerate(steps))

@@ -7,19 +7,8 @@ from functools import partial
 
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    TRUE,
-    Buffer,
-    Code,
-    Expr,
-    Load,
-    Var,
-    constant,
-    dtype_of,
-    substitute,
-)
+from topi import tir
+from topi.tir import Buffer, Code, Expr, Load, Var
 
 from ..analysis import item_bytes
 from ._intrinsics import keep_rolled, likely, shift_down, stream
@@ -41,7 +30,7 @@ class Tile:
     def __init__(self, code: Code, column: Var, total: Var, vectors: Vectors) -> None:
         self._code, self._column, self._total, self.vectors = code, column, total, vectors
         self.width = sum(length for _, length in vectors)
-        self._totals = [code.array("totals", length, dtype_of(total)) for _, length in vectors]
+        self._totals = [code.array("totals", length, tir.dtype_of(total)) for _, length in vectors]
 
     def in_vector(self, value: Expr, start: Expr, length: int, lane: Expr) -> Expr:
         """`value`, in the best form for the columns `start + lane`."""
@@ -61,11 +50,11 @@ class Tile:
 
         def streamed() -> None:
             for (start, length), totals in zip(self.vectors, self._totals, strict=True):
-                staged = code.array("staged", length, dtype_of(target))
+                staged = code.array("staged", length, tir.dtype_of(target))
                 with code.lanes(length) as lane:
                     here = {self._column: start + lane, self._total: totals[lane]}
-                    code.store(staged, lane, substitute(value, here))
-                stream(code, substitute(target, {self._column: start}), staged, LINE_BYTES)
+                    code.store(staged, lane, tir.substitute(value, here))
+                stream(code, tir.substitute(target, {self._column: start}), staged, LINE_BYTES)
 
         has_lines = all(n * item_bytes(target) % LINE_BYTES == 0 for _, n in self.vectors)
         code.branch(has_lines and streams, streamed, partial(self.store, value, target))
@@ -73,23 +62,27 @@ class Tile:
     @contextmanager
     def in_blocks(self, first: Expr, last: Expr, joined: Buffer) -> Iterator[tuple[Expr, Expr]]:
         """Divides a range of terms that the block sums. A long one's blocks join in `joined`."""
-        code, dtype, wide = self._code, dtype_of(self._total), dtype_of(joined)
-        with code.loop("block", shift_down(last - first + (BLOCK_TERMS - 1), BLOCK_TERMS)) as block:
+        code, dtype, wide = self._code, tir.dtype_of(self._total), tir.dtype_of(joined)
+        with code.loop(
+            "block", shift_down(last - first + (tir.BLOCK_TERMS - 1), tir.BLOCK_TERMS)
+        ) as block:
             keep_rolled(code)
-            begin = code.once("begin", first + block * BLOCK_TERMS)
-            end = code.once("end", tirx.min(begin + BLOCK_TERMS, last))
+            begin = code.once("begin", first + block * tir.BLOCK_TERMS)
+            end = code.once("end", tirx.min(begin + tir.BLOCK_TERMS, last))
             yield begin, end
-            with code.when(tirx.Not(likely(last - first <= BLOCK_TERMS))):
+            with code.when(tirx.Not(likely(last - first <= tir.BLOCK_TERMS))):
                 done = 0
                 for (_, length), totals in zip(self.vectors, self._totals, strict=True):
                     with code.lanes(length) as lane:
-                        earlier = tirx.Select(block > 0, joined[done + lane], constant(0, wide))
+                        earlier = tirx.Select(block > 0, joined[done + lane], tir.constant(0, wide))
                         code.store(joined, done + lane, earlier + totals[lane].astype(wide))
                         total = joined[done + lane].astype(dtype)
-                        code.store(totals, lane, tirx.Select(end < last, constant(0, dtype), total))
+                        code.store(
+                            totals, lane, tirx.Select(end < last, tir.constant(0, dtype), total)
+                        )
                     done += length
 
-    def prefetch(self, upcoming: Upcoming, element_bytes: int, far: Expr = FALSE) -> None:
+    def prefetch(self, upcoming: Upcoming, element_bytes: int, far: Expr = tir.FALSE) -> None:
         """Prefetch each cache line of the tile's columns in the upcoming rows."""
         (first, length), (last, _) = self.vectors[0], self.vectors[-1]
         per_line = LINE_BYTES // element_bytes
@@ -131,5 +124,5 @@ def each_tile(
 
         code.first_of(
             *((end - begin >= x + (x > _NARROWEST_HALF), partial(in_halves, x)) for x in halves),
-            (TRUE, singly),
+            (tir.TRUE, singly),
         )

@@ -13,41 +13,12 @@ from typing import NamedTuple, TypeVar
 
 from tvm import tirx
 
-from topi.tir import (
-    BLOCK_TERMS,
-    FALSE,
-    TRUE,
-    Buffer,
-    Expr,
-    Load,
-    all_of,
-    distinct,
-    dtype_of,
-    guarded,
-    i64,
-    is_constant,
-    positions,
-    substitute,
-    uses,
-    variable,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, Load, i64
 
-from ..analysis import (
-    Axes,
-    Axis,
-    Fold,
-    Reduce,
-    Values,
-    bind_values,
-    every,
-    item_bytes,
-    loads,
-    size,
-    start_of_ragged,
-    stride,
-    values_at,
-)
-from ._groups import Cut, Groups
+from .. import analysis
+from ..analysis import Axes, Axis, Fold, Reduce, Values, size
+from ._groups import Cut, GroupShares
 from ._intrinsics import finish_streaming, keep_in_memory, keep_rolled, shift_down, unfused
 from ._lanes import add_along, wide_type
 from ._lookahead import later_members, unclamped_members
@@ -65,7 +36,7 @@ _SPLIT_BYTES = 128  # the least part of a row that is worth reading on its own
 _FEW_GROUPS = 32  # so few would balance poorly, so they are divided as long ones are
 
 
-class _Part(NamedTuple):
+class _GroupPart(NamedTuple):
     """Some members and columns of a long group."""
 
     at: Values
@@ -79,7 +50,7 @@ class _Part(NamedTuple):
 class Totals:
     context: Context
     fold: Fold
-    groups: Groups
+    groups: GroupShares
     heads: Axes  # these lie between the groups and the column
     column: Axis
 
@@ -88,17 +59,19 @@ class Totals:
         """None unless it has members, or neighbouring columns read neighbouring elements."""
         if not fold or not (stage := fold.stage).axes or not stage.over:
             return None
-        choosers = [size(stage.over), *(index.raw for index in positions(stage.value))]
-        start, (*lead, last) = start_of_ragged(stage), stage.axes
+        choosers = [size(stage.over), *(index.raw for index in tir.positions(stage.value))]
+        start, (*lead, last) = analysis.start_of_ragged(stage), stage.axes
         # Members are summed in the same way in any layout, so that strides change no bit.
-        has_members = start is not None or uses(choosers[1:], stage.over[-1].var)
-        has_columns = not uses(choosers, last.var) and (has_members or _is_dense_along(stage, last))
-        if start is not None and not any(uses(choosers, axis.var) for axis in stage.axes[1:]):
-            groups, row = Groups(context, fold, stage.axes[:1], start), stage.axes[1:]
+        has_members = start is not None or tir.uses(choosers[1:], stage.over[-1].var)
+        has_columns = not tir.uses(choosers, last.var) and (
+            has_members or _is_dense_along(stage, last)
+        )
+        if start is not None and not any(tir.uses(choosers, axis.var) for axis in stage.axes[1:]):
+            groups, row = GroupShares(context, fold, stage.axes[:1], start), stage.axes[1:]
             if has_columns:
                 return cls(context, fold, groups, row[:-1], last)
-            return cls(context, fold, groups, row, Axis(variable("column"), i64(1)))
-        groups = Groups(context, fold, tuple(lead), None)
+            return cls(context, fold, groups, row, Axis(tir.variable("column"), i64(1)))
+        groups = GroupShares(context, fold, tuple(lead), None)
         return cls(context, fold, groups, (), last) if has_columns else None
 
     @property
@@ -108,7 +81,7 @@ class Totals:
     @property
     def unit(self) -> int:
         """The columns of a piece."""
-        return _SPLIT_BYTES // item_bytes(self.stage.target)
+        return _SPLIT_BYTES // analysis.item_bytes(self.stage.target)
 
     def run(self, has_threads: bool = False) -> None:
         """`has_threads` is for a caller that has already found the work large."""
@@ -128,7 +101,7 @@ class Totals:
                 keep_rolled(code)
                 code.store(owners, slot, i64(-1))
             divide(partial(self._long_groups, slots, parts, owners))
-            if is_constant(slots, 0):  # TVM's own pipeline would give `parts` a negative length
+            if tir.is_constant(slots, 0):  # TVM's own pipeline would give `parts` a negative length
                 return
             with code.loop("slot", slots) as slot, code.when(owners[slot] >= 0):
                 self._join(code.let("group", owners[slot]), slot, parts)
@@ -140,28 +113,30 @@ class Totals:
 
     @contextmanager
     def each_member(self, at: Values, first: Expr, last: Expr) -> Iterator[Values]:
-        code, over = self.context.code, self.stage.map(lambda x: substitute(x, at)).over
+        code, over = self.context.code, self.stage.map(lambda x: tir.substitute(x, at)).over
         with self.groups.start_read_once(at), code.between("member", first, last) as member:
             keep_rolled(code)
-            yield at | bind_values(code, over, member)
+            yield at | analysis.bind_values(code, over, member)
 
     def add_members(self, tile: Tile, at: Values, first: Expr, last: Expr, share: Share) -> None:
         context, code, stage = self.context, self.context.code, self.stage
-        tables, element_bytes = indexed_loads([stage.value]), item_bytes(stage.target)
+        tables, element_bytes = indexed_loads([stage.value]), analysis.item_bytes(stage.target)
         tile_bytes = i64(max(tile.width, 2) * element_bytes)
-        near_by, far_by = (members_ahead(context.machine, tile_bytes, x) for x in (FALSE, TRUE))
+        near_by, far_by = (
+            members_ahead(context.machine, tile_bytes, x) for x in (tir.FALSE, tir.TRUE)
+        )
 
         def prefetch(upcoming: Upcoming, far: Expr) -> None:
-            in_rows = [x for x in upcoming.accesses if uses(x, self.column.var)]
+            in_rows = [x for x in upcoming.accesses if tir.uses(x, self.column.var)]
             tile.prefetch(replace(upcoming, accesses=in_rows), element_bytes, far)
-            others = [x for x in upcoming.accesses if not uses(x, self.column.var)]
+            others = [x for x in upcoming.accesses if not tir.uses(x, self.column.var)]
             replace(upcoming, accesses=others).prefetch({})
 
         def loop(look_ahead: Callable[[Values], None]) -> None:
             with self.each_member(at, first, last) as here:
                 look_ahead(here)
-                prefetch(Upcoming(code, self._later_in_order(here, far_by)), TRUE)
-                value = bind_likely_positions(code, substitute(stage.value, here), context.flag)
+                prefetch(Upcoming(code, self._later_in_order(here, far_by)), tir.TRUE)
+                value = bind_likely_positions(code, tir.substitute(stage.value, here), context.flag)
                 if isinstance(value, tirx.Add):
                     value = tirx.Add(value.a, unfused(value.b))  # as the plain loop rounds
                 tile.store(value)
@@ -172,16 +147,16 @@ class Totals:
 
         unclamped = unclamped_members(context, stage, last, far_by)
         if share is WHOLE:
-            loop(partial(clamped, near_by, FALSE))
+            loop(partial(clamped, near_by, tir.FALSE))
         elif unclamped is None:
-            loop(partial(clamped, far_by, TRUE))
+            loop(partial(clamped, far_by, tir.TRUE))
         else:  # two loops: a branch for each member would cost cached rows 7%
             has_room, upcoming = unclamped
             is_far = from_memory(context, tables)
             ahead = code.let("ahead", tirx.Select(is_far, far_by, near_by))
-            level = is_far if context.machine.has_two_prefetch_levels else FALSE
+            level = is_far if context.machine.has_two_prefetch_levels else tir.FALSE
             code.branch(
-                tirx.all(beyond_cache(context, tables), substitute(has_room, at)),
+                tirx.all(beyond_cache(context, tables), tir.substitute(has_room, at)),
                 partial(loop, lambda here: prefetch(upcoming(here, ahead), level)),
                 partial(loop, lambda here: None),
             )
@@ -191,13 +166,13 @@ class Totals:
         first, last = i64(0), groups.count
         if share is not WHOLE:
             first, last = groups.first_from(share.first), groups.first_from(share.last)
-        streams = FALSE if share is WHOLE else code.let("streams", self._streams)
+        streams = tir.FALSE if share is WHOLE else code.let("streams", self._streams)
         longest, met_long = self._longest_short(share), code.cell("met_long", i64(0))
 
         def reduce(group: Expr, at: Values, length: Expr) -> None:
-            with every(code, self.heads) as head:
+            with analysis.every(code, self.heads) as head:
                 here, zero = at | head, {self.column.var: i64(0)}
-                initial, finish, target = substitute(
+                initial, finish, target = tir.substitute(
                     (stage.initial, stage.finish, stage.target), here
                 )
 
@@ -207,15 +182,15 @@ class Totals:
                     self.add_members(tile, here, i64(0), length, share)
                     tile.finish(finish, target, streams)
 
-                if is_constant(self.column.extent, 1):
+                if tir.is_constant(self.column.extent, 1):
                     total = self._total_along(here, initial, i64(0), length)
                     store_at(code, target, finish, zero | {stage.total: total})
                 else:
                     self.each_tile((i64(0), self.column.extent), self._widest, reduce_tile)
 
         with code.between("group", first, last) as group:
-            at = bind_values(code, groups.axes, group)
-            length = code.once("length", substitute(groups.length, at))
+            at = analysis.bind_values(code, groups.axes, group)
+            length = code.once("length", tir.substitute(groups.length, at))
             code.branch(
                 length <= longest,
                 partial(reduce, group, at, length),
@@ -237,12 +212,12 @@ class Totals:
         keep_in_memory(code, joined)
         longest, terms = self._longest_short(share), self.context.thresholds.part_terms
         with code.between("group", begin.group, end.group + 1) as group:
-            at = bind_values(code, groups.axes, group)
-            length = code.once("length", substitute(groups.length, at))
+            at = analysis.bind_values(code, groups.axes, group)
+            length = code.once("length", tir.substitute(groups.length, at))
             with code.when(length > longest):
                 count = code.once("count", groups.part_count(group, length, slots))
                 is_first = group.equal(begin.group)
-                is_last = FALSE if share is WHOLE else group.equal(end.group)
+                is_last = tir.FALSE if share is WHOLE else group.equal(end.group)
                 first_part = code.once("part", tirx.Select(is_first, begin.part, i64(0)))
                 last_part = tirx.Select(is_last, tirx.min(end.part + 1, count), count)
                 with (
@@ -266,14 +241,14 @@ class Totals:
                     with code.when(count > 1):
                         code.store(owners, slot - part, group)
                     kept = parts[(slot * size(self.heads) + head) * width + self.column.var]
-                    here = at | values_at(self.heads, head)
-                    work = _Part(here, (first, last), (left, right), count.equal(1), kept)
+                    here = at | analysis.values_at(self.heads, head)
+                    work = _GroupPart(here, (first, last), (left, right), count.equal(1), kept)
                     self._reduce_part(work, joined, share)
 
-    def _reduce_part(self, part: _Part, joined: Buffer, share: Share) -> None:
+    def _reduce_part(self, part: _GroupPart, joined: Buffer, share: Share) -> None:
         code, stage, at, kept = self.context.code, self.stage, part.at, part.kept
-        initial = guarded(part.is_whole, substitute(stage.initial, at), self.fold.identity)
-        finish, target = substitute((stage.finish, stage.target), at)
+        initial = tir.guarded(part.is_whole, tir.substitute(stage.initial, at), self.fold.identity)
+        finish, target = tir.substitute((stage.finish, stage.target), at)
 
         def reduce(tile: Tile) -> None:
             tile.store(initial)
@@ -283,10 +258,10 @@ class Totals:
             code.branch(
                 part.is_whole,
                 partial(tile.store, finish, target),
-                partial(tile.store, stage.total.astype(dtype_of(kept)), kept),
+                partial(tile.store, stage.total.astype(tir.dtype_of(kept)), kept),
             )
 
-        if not is_constant(self.column.extent, 1):
+        if not tir.is_constant(self.column.extent, 1):
             self.each_tile(part.columns, NARROW_TILE if share is WHOLE else self._widest, reduce)
             return
         with code.when(part.columns[0] < part.columns[1]):
@@ -294,14 +269,14 @@ class Totals:
             code.branch(
                 part.is_whole,
                 partial(store_at, code, target, finish, zero | {stage.total: total}),
-                partial(store_at, code, kept, total.astype(dtype_of(kept)), zero),
+                partial(store_at, code, kept, total.astype(tir.dtype_of(kept)), zero),
             )
 
     def _longest_short(self, share: Share) -> Expr:
         """The most members that a short group has."""
-        in_blocks = self.fold.has_blocks and not is_constant(self.column.extent, 1)
+        in_blocks = self.fold.has_blocks and not tir.is_constant(self.column.extent, 1)
         unparted = 2 * self.context.thresholds.part_terms - 1
-        longest = i64(min(BLOCK_TERMS, unparted) if in_blocks else unparted)
+        longest = i64(min(tir.BLOCK_TERMS, unparted) if in_blocks else unparted)
         if share is WHOLE:
             return longest
         return self.context.code.once(
@@ -317,24 +292,24 @@ class Totals:
         """Of a row of one element."""
         code, fold, (member,) = self.context.code, self.fold, self.stage.over
         total = code.cell("total", initial.astype(wide_type(fold)))
-        term = substitute(fold.term, at | {self.column.var: i64(0)})
+        term = tir.substitute(fold.term, at | {self.column.var: i64(0)})
         term = unfused(term) if fold.in_order and fold.combiner == "add" else term
         with self.groups.start_read_once(at):
             add_along(self.context, fold, total, term, member.var, first, last)
-        return total[0].astype(dtype_of(self.stage.total))
+        return total[0].astype(tir.dtype_of(self.stage.total))
 
     def _join(self, group: Expr, slot: Expr, parts: Buffer) -> None:
         """Merge the parts of a long group, in order."""
         code, stage, fold = self.context.code, self.stage, self.fold
-        row, at = (*self.heads, self.column), bind_values(code, self.groups.axes, group)
-        count = shift_down(substitute(size(stage.over), at), self.context.thresholds.part_terms)
+        row, at = (*self.heads, self.column), analysis.bind_values(code, self.groups.axes, group)
+        count = shift_down(tir.substitute(size(stage.over), at), self.context.thresholds.part_terms)
         with code.loop("element", size(row)) as element:
             keep_rolled(code)
-            here = at | bind_values(code, row, element)
-            total = code.cell("total", substitute(stage.initial, here).astype(wide_type(fold)))
+            here = at | analysis.bind_values(code, row, element)
+            total = code.cell("total", tir.substitute(stage.initial, here).astype(wide_type(fold)))
             with code.loop("part", count) as part:
                 keep_rolled(code)
-                found = parts[(slot + part) * size(row) + element].astype(dtype_of(total))
+                found = parts[(slot + part) * size(row) + element].astype(tir.dtype_of(total))
                 code.store(total, 0, fold.merge(total[0], found))
             store_at(code, stage.target, fold.finished(stage.finish, total[0]), here)
 
@@ -342,45 +317,55 @@ class Totals:
         """A later member's row, where rows lie in order. The hardware follows those poorly."""
         if self.groups.start is None:
             return []
-        (member,), start = self.stage.over, substitute(self.groups.start, at)
-        rows = (x for x in loads(self.stage.value) if uses(x, member.var) and not positions(x))
+        (member,), start = self.stage.over, tir.substitute(self.groups.start, at)
+        rows = (
+            x
+            for x in analysis.loads(self.stage.value)
+            if tir.uses(x, member.var) and not tir.positions(x)
+        )
         later = tirx.min(at[member.var] + ahead, self.groups.end - 1 - start)
-        in_rows = distinct(x for x in rows if uses(x, self.column.var))
-        return list(substitute(in_rows, at | {member.var: later}))
+        in_rows = tir.distinct(x for x in rows if tir.uses(x, self.column.var))
+        return list(tir.substitute(in_rows, at | {member.var: later}))
 
     def _prefetch_old_row(self, tile: Tile, at: Values, group: Expr, share: Share) -> None:
         """A sorted scatter starts each total from a destination that it has not yet met."""
-        if share is not WHOLE and loads(self.stage.initial) and self.groups.start is not None:
-            size = item_bytes(self.stage.target)
+        if (
+            share is not WHOLE
+            and analysis.loads(self.stage.initial)
+            and self.groups.start is not None
+        ):
+            size = analysis.item_bytes(self.stage.target)
             ahead = members_ahead(self.context.machine, i64(tile.width * size))
             later = {self.groups.axes[0].var: tirx.min(group + ahead, self.groups.count - 1)}
-            row = substitute(self.stage.target, at | later)
-            tile.prefetch(Upcoming(self.context.code, [row]), size, TRUE)
+            row = tir.substitute(self.stage.target, at | later)
+            tile.prefetch(Upcoming(self.context.code, [row]), size, tir.TRUE)
 
     @property
     def _work(self) -> Expr:
         if self.groups.start is None:
             return reduction_work(self.stage)
         each = size((*self.heads, self.column)) * element_work(self.stage.value, self.stage.total)
-        access = MISS_WORK if positions(self.stage.value) else ELEMENT_WORK
+        access = MISS_WORK if tir.positions(self.stage.value) else ELEMENT_WORK
         return self.groups.cost * (each + access)
 
     @property
     def _streams(self) -> Expr:
         """A large result would push the gathered rows out of the shared cache."""
         target = self.stage.target
-        is_in_rows = is_constant(stride(target, self.column.var), 1) and not loads(target.indices)
+        is_in_rows = tir.is_constant(
+            analysis.stride(target, self.column.var), 1
+        ) and not analysis.loads(target.indices)
         if self.groups.start is None or not is_in_rows:
-            return FALSE
+            return tir.FALSE
         whole_lines = has_rows_of(LINE_BYTES, target, self.column.extent)
-        return all_of([streams_to(self.context, target), whole_lines])
+        return tir.all_of([streams_to(self.context, target), whole_lines])
 
 
 def _is_dense_along(stage: Reduce, column: Axis) -> bool:
-    steps = (stride(load, column.var) for load in loads(stage.value))
-    return all(is_constant(step, 0) or is_constant(step, 1) for step in steps)
+    steps = (analysis.stride(load, column.var) for load in analysis.loads(stage.value))
+    return all(tir.is_constant(step, 0) or tir.is_constant(step, 1) for step in steps)
 
 
 def _stored_as(total: Expr) -> str:
     """TVM would widen a scratch array of bfloat16 under our addresses."""
-    return "float32" if dtype_of(total) == "bfloat16" else dtype_of(total)
+    return "float32" if tir.dtype_of(total) == "bfloat16" else tir.dtype_of(total)

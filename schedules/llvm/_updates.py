@@ -6,33 +6,11 @@ from functools import partial
 
 from tvm import tirx
 
-from topi.tir import (
-    Expr,
-    Load,
-    combine,
-    distinct,
-    dtype_of,
-    i64,
-    is_constant,
-    positions,
-    substitute,
-    uses,
-)
+from topi import tir
+from topi.tir import Expr, Load, i64
 
-from ..analysis import (
-    Accumulate,
-    Axes,
-    Scatter,
-    Step,
-    Values,
-    every,
-    item_bytes,
-    loads,
-    offset_of,
-    scatter_rows,
-    size,
-    stride,
-)
+from .. import analysis
+from ..analysis import Accumulate, Axes, Scatter, Step, Values
 from ._intrinsics import likely, unfused, wrapping_sum
 from ._machine import Context
 from ._positions import bind_likely_positions
@@ -62,16 +40,21 @@ class Updates:
     def of(context: Context, step: Step) -> "Updates":
         assert isinstance(step.stage, Scatter) and step.rows and step.target_in_row
         return Updates(
-            context, step.stage, *scatter_rows(step), step.private, *step.rows, step.target_in_row
+            context,
+            step.stage,
+            *analysis.scatter_rows(step),
+            step.private,
+            *step.rows,
+            step.target_in_row,
         )
 
     @property
     def row_bytes(self) -> Expr:
-        return size(self.tail) * item_bytes(self.stage.target)
+        return analysis.size(self.tail) * analysis.item_bytes(self.stage.target)
 
     @property
     def work(self) -> Expr:
-        return size(self.outer) * (self.row_bytes + MISS_WORK)
+        return analysis.size(self.outer) * (self.row_bytes + MISS_WORK)
 
     @property
     def combines_listed_rows(self) -> bool:
@@ -86,15 +69,19 @@ class Updates:
         if not self.tail:
             return gathered
         run, column = self.outer[-1].var, self.tail[-1].var
-        moving = (load for load in loads(self.stage.value) if uses(load, run))
-        return distinct(gathered + [x for x in moving if is_constant(stride(x, column), 1)])
+        moving = (load for load in analysis.loads(self.stage.value) if tir.uses(load, run))
+        return tir.distinct(
+            gathered + [x for x in moving if tir.is_constant(analysis.stride(x, column), 1)]
+        )
 
     @property
     def scalars(self) -> list[Load]:
         """What each update reads once: a weight, or the index of a row that it gathers."""
-        own = (load for load in loads(self.stage.value) if uses(load, self.outer[-1].var))
-        once = (load for load in own if not any(uses(load, axis.var) for axis in self.tail))
-        return distinct(load for load in once if not positions(load))
+        own = (
+            load for load in analysis.loads(self.stage.value) if tir.uses(load, self.outer[-1].var)
+        )
+        once = (load for load in own if not any(tir.uses(load, axis.var) for axis in self.tail))
+        return tir.distinct(load for load in once if not tir.positions(load))
 
     @property
     def parts(self) -> tuple[Load, Expr, Expr]:
@@ -102,25 +89,25 @@ class Updates:
 
     def bound(self, at: Values) -> tuple[Load, Expr, Expr]:
         """The target, value and guard of one update. An invalid index sets the flag."""
-        here = substitute(self.parts, at)
+        here = tir.substitute(self.parts, at)
         target, value, guard = bind_likely_positions(self.context.code, here, self.context.flag)
         return target, value, guard
 
     def row_start(self, target: Load) -> Expr:
-        return substitute(offset_of(target), {axis.var: i64(0) for axis in self.tail})
+        return tir.substitute(analysis.offset_of(target), {axis.var: i64(0) for axis in self.tail})
 
     def initial(self, old: Expr) -> Expr:
         return self.stage.initial(old) if isinstance(self.stage, Accumulate) else old
 
     def added(self, total: Expr, new: Expr) -> Expr:
         combiner = self.stage.combiner
-        if combiner == "add" and not self.tail and dtype_of(total).endswith("int64"):
+        if combiner == "add" and not self.tail and tir.dtype_of(total).endswith("int64"):
             return wrapping_sum(total, new)
-        if combiner in ("min", "max") and not self.tail and dtype_of(total) in _SCALAR_FLOATS:
+        if combiner in ("min", "max") and not self.tail and tir.dtype_of(total) in _SCALAR_FLOATS:
             # One instruction, behind a branch that only a NaN takes.
             better = tirx.Select(new > total if combiner == "max" else new < total, new, total)
             return tirx.if_then_else(likely(tirx.Not(tirx.isnan(new))), better, new)
-        return combine(combiner, total, unfused(new) if combiner == "add" else new)
+        return tir.combine(combiner, total, unfused(new) if combiner == "add" else new)
 
     def finish(self, total: Expr, count: Expr) -> Expr:
         return self.stage.finish(total, count) if isinstance(self.stage, Accumulate) else total
@@ -143,12 +130,12 @@ class Updates:
                 self.instead(target, value)
             else:
                 upcoming.prefetch({})
-                code.store(target.source, offset_of(target), self.combined(target, value))
+                code.store(target.source, analysis.offset_of(target), self.combined(target, value))
             if self.after:
                 self.after(target)
 
     def each_row(
         self, target: Load, value: Expr, upcoming: Upcoming, write: Callable[[Row], None]
     ) -> None:
-        with every(self.context.code, self.tail[:-1]) as middle:
+        with analysis.every(self.context.code, self.tail[:-1]) as middle:
             write(Row(self.context, self.tail[-1], target, value, upcoming).within(middle))

@@ -6,17 +6,8 @@ takes a range of them, whose values it reads in order.
 
 from tvm import tirx
 
-from topi.tir import (
-    FALSE,
-    TRUE,
-    Buffer,
-    Expr,
-    all_of,
-    i64,
-    is_constant,
-    substitute,
-    unsigned,
-)
+from topi import tir
+from topi.tir import Buffer, Expr, i64
 
 from ..analysis import address, bind_positions, stride
 from ._intrinsics import finish_streaming, shift_down
@@ -32,7 +23,7 @@ _WORD_BITS = 64
 def applies(updates: Updates) -> Expr:
     """Whether clearing a bit for each destination row costs little beside the updates."""
     if updates.stage.combiner != "update" or len(updates.outer) != 1 or not updates.tail:
-        return FALSE
+        return tir.FALSE
     return updates.row_count <= updates.outer[0].extent * updates.row_bytes
 
 
@@ -45,7 +36,7 @@ def scatter(updates: Updates) -> None:
     def replace_row(turn: Expr) -> None:
         later = {run.var: code.let("later", winners[tirx.min(turn + ahead, run.extent - 1)])}
         here = {run.var: code.let("update", winners[turn])}
-        target, value = bind_positions(code, substitute((stage.target, stage.value), here))
+        target, value = bind_positions(code, tir.substitute((stage.target, stage.value), here))
 
         def upcoming(*accesses: Expr) -> Upcoming:
             return Upcoming.at(code, indexed_loads(list(accesses)), later)
@@ -54,7 +45,7 @@ def scatter(updates: Updates) -> None:
         code.branch(
             tirx.all(streams, (start & (STREAM_UNIT_BYTES - 1)).equal(0)),
             lambda: updates.each_row(target, value, upcoming(stage.value), Row.stream),
-            lambda: updates.apply(target, value, TRUE, upcoming(stage.value, stage.target)),
+            lambda: updates.apply(target, value, tir.TRUE, upcoming(stage.value, stage.target)),
         )
 
     def body(share: Share) -> None:
@@ -74,14 +65,14 @@ def _find(updates: Updates) -> tuple[Buffer, Expr]:
     winners = code.array("winners", run.extent, "int64", "global")
     first = code.cell("first", run.extent)
     with code.loop("word", words) as word:
-        code.store(seen, word, unsigned(0))
+        code.store(seen, word, tir.unsigned(0))
     with code.loop("back", run.extent) as back:
         step = code.let("update", run.extent - 1 - back)
-        here = substitute([updates.row_number, stage.guard, stage.value], {run.var: step})
+        here = tir.substitute([updates.row_number, stage.guard, stage.value], {run.var: step})
         row, guard, _ = bind_positions(code, here, context.flag)
         with code.when(guard):
             word = code.let("word", shift_down(row, _WORD_BITS))
-            bit = code.let("bit", unsigned(1) << unsigned(row & (_WORD_BITS - 1)))
+            bit = code.let("bit", tir.unsigned(1) << tir.unsigned(row & (_WORD_BITS - 1)))
             code.store(winners, first[0] - 1, step)
             code.store(first, 0, first[0] - i64((seen[word] & bit).equal(0)))
             code.store(seen, word, seen[word] | bit)
@@ -91,9 +82,9 @@ def _find(updates: Updates) -> tuple[Buffer, Expr]:
 def _streams(updates: Updates, rows: Expr) -> Expr:
     """Whether so many rows are replaced that reading their old lines would be a waste."""
     target, context = updates.stage.target, updates.context
-    if len(updates.tail) != 1 or not is_constant(stride(target, updates.tail[0].var), 1):
-        return FALSE
-    return all_of(
+    if len(updates.tail) != 1 or not tir.is_constant(stride(target, updates.tail[0].var), 1):
+        return tir.FALSE
+    return tir.all_of(
         [
             worth_streaming(context, target, rows * updates.row_bytes),
             updates.row_bytes >= context.thresholds.streamed_row_bytes,

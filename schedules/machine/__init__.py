@@ -7,15 +7,3 @@ from ._caches import cache_bytes
 from ._cuda import cuda_folders, cuda_runtime
 from ._features import ARCHITECTURE, FEATURES, cpu_features, missing_features
 from ._threads import configure_tvm_threads, thread_count
-
-__all__ = [
-    "ARCHITECTURE",
-    "FEATURES",
-    "cache_bytes",
-    "configure_tvm_threads",
-    "cpu_features",
-    "cuda_folders",
-    "cuda_runtime",
-    "missing_features",
-    "thread_count",
-]

@@ -2,8 +2,8 @@
 
 from ._dispatch import checked, run, run_unrecorded
 from ._encoded import EncodedTable
-from ._expression import Expression, expression
-from ._holders import NUMPY, A, Array, Holder, holder_of, is_tensor, wants_gradient
+from ._expression import ArrayExpression, expression
+from ._holders import NUMPY, A, Array, Holder, Operand, holder_of
 from ._keyed import index, index_put
 from ._keys import true_positions
 from ._numbers import ARITHMETIC_TYPES
@@ -24,6 +24,7 @@ from ._operators import (
     take_along_axis,
 )
 from ._overlap import is_same_view
+from ._pytorch import is_tensor, wants_gradient
 from ._segments import (
     Grouped,
     Segments,
@@ -34,49 +35,3 @@ from ._segments import (
     segment_reduce,
     segment_softmax,
 )
-
-__all__ = [
-    "ARITHMETIC_TYPES",
-    "NUMPY",
-    "A",
-    "Array",
-    "EncodedTable",
-    "Expression",
-    "Grouped",
-    "Holder",
-    "Segments",
-    "as_data",
-    "as_indices",
-    "as_operands",
-    "as_value_array",
-    "checked",
-    "embedding_bag",
-    "expression",
-    "gather_dot",
-    "gather_elements",
-    "gather_nd",
-    "gather_reduce",
-    "holder_of",
-    "index",
-    "index_add",
-    "index_copy",
-    "index_fill",
-    "index_put",
-    "index_reduce",
-    "is_same_view",
-    "is_tensor",
-    "put",
-    "put_",
-    "run",
-    "run_unrecorded",
-    "scatter_elements",
-    "scatter_nd",
-    "segment_argmax",
-    "segment_argmin",
-    "segment_reduce",
-    "segment_softmax",
-    "take",
-    "take_along_axis",
-    "true_positions",
-    "wants_gradient",
-]

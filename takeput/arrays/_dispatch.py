@@ -9,12 +9,13 @@ from topi.spec import Call, Operator, Tensor
 
 from .. import runtime
 from ..runtime import short_path
-from ._holders import NUMPY, Array, Holder, dynamo_is_tracing, holder_of
+from ._holders import NUMPY, Array, Holder, holder_of
 from ._indirect import on_plain_copies
 from ._launch import Launch
 from ._numbers import ARITHMETIC_TYPES
 from ._operands import as_operands, as_out, as_value_array, refuse_misplaced_out
 from ._overlap import check_out, is_same_view, refuse_overlap
+from ._pytorch import dynamo_is_tracing, under_dynamo
 
 _MAX_RANK = 32  # compilation slows with rank, and NumPy before 2.0 allowed no more
 
@@ -28,9 +29,7 @@ def run(
 ) -> Any:
     """The result of a call, or a tuple of them. The two sequences are `Operator.split`'s."""
     if dynamo_is_tracing():
-        from ..pytorch.dynamo import traced_run
-
-        return traced_run(operator, operands, attributes, out, deterministic)
+        return under_dynamo().traced_run(operator, operands, attributes, out, deterministic)
     recipes = runtime.kernels.recipes
     result = short_path.run(operator, operands, attributes, out, deterministic, recipes)
     if result is not None:

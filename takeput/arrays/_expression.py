@@ -12,10 +12,11 @@ from topi.spec.expressions import Listing, bind, derivatives_as_text, ranges_as_
 
 from .. import runtime
 from ._dispatch import checked, run
-from ._holders import dynamo_is_tracing, holder_of, is_tensor
+from ._holders import holder_of
 from ._launch import Launch
 from ._operands import as_operands
 from ._overlap import check_out, is_same_view
+from ._pytorch import dynamo_is_tracing, is_tensor, under_dynamo
 from ._segments import Grouped, Segments
 
 
@@ -29,7 +30,7 @@ class _Form(NamedTuple):
     beside: str  # a tensor's name, if there is any
 
 
-class Expression(spec.Expression):
+class ArrayExpression(spec.Expression):
     """The loops that a text spells, as one kernel. Call it with their operands by keyword."""
 
     def __init__(self, text: str, mode: str = "raise") -> None:
@@ -41,10 +42,8 @@ class Expression(spec.Expression):
 
     def __call__(self, /, **given: Any) -> Any:
         if dynamo_is_tracing():
-            from ..pytorch.dynamo import traced_expression
-
             parts = {k: x._grouped if isinstance(x, Segments) else x for k, x in given.items()}
-            return traced_expression(self.text, self.mode, parts)
+            return under_dynamo().traced_expression(self.text, self.mode, parts)
         if "out" in given:
             return self._into_out(given)
         if (form := self._forms.get((*given, *map(type, given.values())))) is None:
@@ -155,9 +154,9 @@ def _empty(beside: Any, shape: Any) -> Any:
     return beside.new_empty(shape) if is_tensor(beside) else np.empty(shape, np.int8)
 
 
-def expression(text: str, mode: str = "raise") -> Expression:
+def expression(text: str, mode: str = "raise") -> ArrayExpression:
     """A function that runs the loops whose body is `text`, such as `y[dst[e], k] += x[src[e], k]`.
 
     It takes its operands by keyword. A target may be passed as its first values or as a shape.
     """
-    return Expression(text, mode)
+    return ArrayExpression(text, mode)

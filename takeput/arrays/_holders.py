@@ -1,17 +1,18 @@
 """The two kinds of array, behind the few things that a kernel launch needs of them."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import prod
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from topi.spec import Checks, Operator
 
-from ..runtime import RECYCLED_BYTES, import_uninterrupted, recycled
+from ..runtime import RECYCLED_BYTES, recycled
+from ._pytorch import is_tensor, on_tensors
 
 
 class Array(Protocol):
@@ -30,6 +31,7 @@ class Array(Protocol):
 
 
 A = TypeVar("A", bound=Array)
+Operand: TypeAlias = ArrayLike | Array  # also a number, a list or a Series
 
 
 class Holder(ABC, Generic[A]):
@@ -178,29 +180,8 @@ def _name_of(dtype: np.dtype) -> str:
 NUMPY = NumpyHolder()
 
 
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def wants_gradient(value: object) -> bool:
-    """Whether autograd is recording, and wants a gradient for `value`."""
-    return getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()
-
-
-def dynamo_is_tracing() -> bool:
-    """Dynamo, which reads Python's bytecode for `torch.compile`, answers this itself."""
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_dynamo_compiling()
-
-
-@cache
 def torch_holder() -> Any:
-    if not dynamo_is_tracing():
-        import_uninterrupted("takeput.pytorch")
-    from ..pytorch import TORCH  # only once the caller has shown us a tensor
-
-    return TORCH
+    return on_tensors().TORCH
 
 
 def holder_of(array: object) -> Holder[Any]:

@@ -10,21 +10,20 @@ from topi import spec
 from .. import runtime
 from ..runtime import short_path
 from ._dispatch import checked, run, run_unrecorded
-from ._holders import A, Holder, dynamo_is_tracing, holder_of, torch_holder
-from ._keys import ALL, Key, parse, placed_parts, split_unchecked, view_of
+from ._holders import A, Holder, holder_of, torch_holder
+from ._keys import ALL, ParsedKey, parse, placed_parts, split_unchecked, view_of
 from ._operands import as_data, as_out, as_values
 from ._overlap import check_out, is_same_view, refuse_overlap
+from ._pytorch import dynamo_is_tracing, under_dynamo
 
 _BOOL = dtype(bool)
 _NARROW_ROW_BYTES = 16  # beside a wider row, its position is little to write and read
 
 
-def index(a: A, key: Any, *, out: A | None = None) -> A:
+def index(a: A, key: object, *, out: A | None = None) -> A:
     """`a[key]`, by NumPy's rules. A key of integers and slices gives a view where one exists."""
     if dynamo_is_tracing():
-        from ..pytorch.dynamo import traced_index
-
-        return traced_index(a, key, out)
+        return under_dynamo().traced_index(a, key, out)
     result: A
     if type(key) is ndarray and key.dtype is _BOOL and out is None:
         if (result := _read_masked_again(a, key)) is not None:
@@ -46,7 +45,7 @@ def index(a: A, key: Any, *, out: A | None = None) -> A:
 
 def index_put(
     a: A,
-    key: Any,
+    key: object,
     values: Any,
     accumulate: bool = False,
     *,
@@ -55,9 +54,7 @@ def index_put(
 ) -> A:
     """`a` after `a[key] = values`; with `accumulate`, after `np.add.at(a, key, values)`."""
     if dynamo_is_tracing():
-        from ..pytorch.dynamo import traced_index_put
-
-        return traced_index_put(a, key, values, accumulate, out, deterministic)
+        return under_dynamo().traced_index_put(a, key, values, accumulate, out, deterministic)
     result: A
     if type(key) is not int and (split := split_unchecked(key)) and split[1] is None:
         operands, attributes = (a, *split[2], values), (split[0], accumulate)
@@ -127,7 +124,7 @@ def _read_again(a: Any, key: Any, out: Any) -> Any:
 
 
 def _refuse_before_copying(
-    holder: Holder[Any], data: Any, key: Key, values: Any, accumulate: bool, out: Any
+    holder: Holder[Any], data: Any, key: ParsedKey, values: Any, accumulate: bool, out: Any
 ) -> None:
     """Raise whatever the write into a view of `out` would, while `out` is still untouched."""
     name, view = "index_put", view_of("index_put", holder, data, key, key.window)
@@ -147,7 +144,7 @@ def _refuse_before_copying(
 
 
 def _in_memory_order(
-    holder: Holder[Any], data: Any, key: Key, values: Any, accumulate: bool
+    holder: Holder[Any], data: Any, key: ParsedKey, values: Any, accumulate: bool
 ) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
     """A write to a view, with its axes ordered so that the kernel walks memory forwards."""
     name = "index_put"

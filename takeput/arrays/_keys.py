@@ -13,15 +13,16 @@ from topi import spec
 from topi.spec import Checks, Tensor, parts_of, place
 
 from ._dispatch import run_unrecorded
-from ._holders import NUMPY, Holder, is_tensor, torch_holder
+from ._holders import NUMPY, Holder, torch_holder
 from ._operands import as_indices
+from ._pytorch import is_tensor
 
 ALL, _REVERSED = slice(None), slice(None, None, -1)
 _WORDS = {slice: "::", type(None): "None", type(...): "..."}
 _NOT_ARRAYS = (float, complex, str, bytes, dict, set, np.floating)
 
 
-class Key(NamedTuple):
+class ParsedKey(NamedTuple):
     parts: tuple[Any, ...]  # the whole key, with arrays of the data's kind
     window: tuple[Any, ...] | None  # its slices, where any of them narrows an axis
     form: str  # of what is left for the kernel
@@ -58,7 +59,9 @@ def _form_of(classes: tuple[type, ...]) -> tuple[str, tuple[int, ...], bool]:
     return ",".join(words), arguments, slice in classes
 
 
-def parse(name: str, holder: Holder[Any], data: Any, key: Any, one_value: bool = False) -> Key:
+def parse(
+    name: str, holder: Holder[Any], data: Any, key: Any, one_value: bool = False
+) -> ParsedKey:
     parts: list[Any] = []
     window: list[Any] = []
     words: list[str] = []
@@ -91,7 +94,7 @@ def parse(name: str, holder: Holder[Any], data: Any, key: Any, one_value: bool =
     if narrows and ... not in window:
         window.append(...)
     slices = tuple(window) if narrows else None
-    return Key(tuple(parts), slices, ",".join(words), tuple(arguments), not (arrays or flips))
+    return ParsedKey(tuple(parts), slices, ",".join(words), tuple(arguments), not (arrays or flips))
 
 
 def _as_part(name: str, part: Any, holder: Holder[Any], data: Any) -> Any:
@@ -104,7 +107,7 @@ def _as_part(name: str, part: Any, holder: Holder[Any], data: Any) -> Any:
     return place(Checks(name), part, 1)[0][0]  # an integer of another class, or an error
 
 
-def view_of(name: str, holder: Holder[Any], data: Any, key: Key, basic: Any) -> Any:
+def view_of(name: str, holder: Holder[Any], data: Any, key: ParsedKey, basic: Any) -> Any:
     if basic is None:
         return data
     try:

@@ -9,8 +9,9 @@ import numpy as np
 from topi.spec import Operator, Role, is_integer
 
 from ..runtime import short_path
-from ._holders import NUMPY, Array, Holder, is_tensor
+from ._holders import NUMPY, Array, Holder
 from ._numbers import ARITHMETIC_TYPES, packer
+from ._pytorch import is_tensor
 
 _NUMBERS = (int, float, bool)
 _EXACT_IN_FLOAT64 = 2**53

@@ -7,17 +7,18 @@ from topi.spec import DROPPING_MODES
 
 from ._dispatch import run
 from ._encoded import EncodedTable
-from ._holders import A, wants_gradient
+from ._holders import A, Operand
+from ._pytorch import on_tensors, wants_gradient
 
 
 def take(
     a: A,
-    indices: Any,
+    indices: Operand,
     axis: int | None = None,
     mode: str = "raise",
     *,
     batch_dims: int = 0,
-    fill_value: Any = 0,
+    fill_value: Operand = 0,
     out: A | None = None,
     sparse: bool = False,
 ) -> A:
@@ -29,19 +30,17 @@ def take(
     if isinstance(a, EncodedTable):
         return a.take(indices, axis, mode, batch_dims, fill, out)
     if sparse and _learns("take", a, out):
-        from ..pytorch import sparse_take
-
-        return sparse_take(a, indices, axis, mode, batch_dims, fill)
+        return on_tensors().sparse_take(a, indices, axis, mode, batch_dims, fill)
     return run(spec.take, (a, indices, fill), (axis, mode, batch_dims), out)
 
 
 def take_along_axis(
     a: A,
-    indices: Any,
+    indices: Operand,
     axis: int | None,
     mode: str = "raise",
     *,
-    fill_value: Any = 0,
+    fill_value: Operand = 0,
     out: A | None = None,
 ) -> A:
     """As `np.take_along_axis`: off the axis, a size of 1 broadcasts."""
@@ -51,11 +50,11 @@ def take_along_axis(
 
 def gather_elements(
     a: A,
-    indices: Any,
+    indices: Operand,
     axis: int = 0,
     mode: str = "raise",
     *,
-    fill_value: Any = 0,
+    fill_value: Operand = 0,
     out: A | None = None,
 ) -> A:
     """As `torch.gather` and ONNX GatherElements: the result has the shape of `indices`."""
@@ -65,11 +64,11 @@ def gather_elements(
 
 def gather_nd(
     a: A,
-    indices: Any,
+    indices: Operand,
     batch_dims: int = 0,
     mode: str = "raise",
     *,
-    fill_value: Any = 0,
+    fill_value: Operand = 0,
     out: A | None = None,
 ) -> A:
     """As ONNX GatherND: coordinates lie along the last axis of `indices`."""
@@ -79,10 +78,10 @@ def gather_nd(
 
 def embedding_bag(
     table: A,
-    indices: Any,
-    offsets: Any = None,
+    indices: Operand,
+    offsets: Operand | None = None,
     reduce: str = "sum",
-    weights: Any = None,
+    weights: Operand | None = None,
     mode: str = "raise",
     *,
     padding_idx: int | None = None,
@@ -101,9 +100,7 @@ def embedding_bag(
     if isinstance(table, EncodedTable):
         return table.embedding_bag(indices, offsets, weights, options, out, deterministic)
     if sparse and _learns("embedding_bag", table, out):
-        from ..pytorch import sparse_bags
-
-        return sparse_bags(table, (indices, offsets, weights), options, deterministic)
+        return on_tensors().sparse_bags(table, (indices, offsets, weights), options, deterministic)
     operands = table, indices, offsets, weights
     return run(spec.embedding_bag, operands, (*options, keep_dtype), out, deterministic)
 
@@ -117,8 +114,8 @@ def _learns(name: str, table: Any, out: Any) -> bool:
 
 def put(
     a: A,
-    indices: Any,
-    values: Any,
+    indices: Operand,
+    values: Operand,
     accumulate: bool = False,
     mode: str = "raise",
     *,
@@ -131,8 +128,8 @@ def put(
 
 def put_(
     a: A,
-    indices: Any,
-    values: Any,
+    indices: Operand,
+    values: Operand,
     accumulate: bool = False,
     mode: str = "raise",
     *,
@@ -145,9 +142,9 @@ def put_(
 def index_add(
     a: A,
     axis: int,
-    index: Any,
-    source: Any,
-    alpha: Any = 1,
+    index: Operand,
+    source: Operand,
+    alpha: Operand = 1,
     mode: str = "raise",
     *,
     out: A | None = None,
@@ -159,14 +156,14 @@ def index_add(
 
 
 def index_copy(
-    a: A, axis: int, index: Any, source: Any, mode: str = "raise", *, out: A | None = None
+    a: A, axis: int, index: Operand, source: Operand, mode: str = "raise", *, out: A | None = None
 ) -> A:
     """Replace the slices `index` of `a` along `axis` with those of `source`."""
     return run(spec.index_copy, (a, index, source), (axis, mode), out)
 
 
 def index_fill(
-    a: A, axis: int, index: Any, value: Any, mode: str = "raise", *, out: A | None = None
+    a: A, axis: int, index: Operand, value: Operand, mode: str = "raise", *, out: A | None = None
 ) -> A:
     """Fill the slices `index` of `a` along `axis` with `value`."""
     return run(spec.index_fill, (a, index, value), (axis, mode), out)
@@ -175,8 +172,8 @@ def index_fill(
 def index_reduce(
     a: A,
     axis: int,
-    index: Any,
-    source: Any,
+    index: Operand,
+    source: Operand,
     reduce: str,
     include_self: bool = True,
     mode: str = "raise",
@@ -191,8 +188,8 @@ def index_reduce(
 
 def scatter_elements(
     a: A,
-    indices: Any,
-    updates: Any,
+    indices: Operand,
+    updates: Operand,
     axis: int = 0,
     reduction: str = "update",
     mode: str = "raise",
@@ -208,8 +205,8 @@ def scatter_elements(
 
 def scatter_nd(
     a: A,
-    indices: Any,
-    updates: Any,
+    indices: Operand,
+    updates: Operand,
     reduction: str = "update",
     mode: str = "raise",
     *,

@@ -1,14 +1,15 @@
 """The segment operators on arrays, and `Segments`, which groups ids once for all of them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from topi import spec
 
 from ._dispatch import run
-from ._holders import A, dynamo_is_tracing, holder_of, is_tensor, wants_gradient
+from ._holders import A, Operand, holder_of
 from ._operands import as_data, as_indices
+from ._pytorch import dynamo_is_tracing, is_tensor, wants_gradient
 
 _EXTREMES = "max", "min", "amax", "amin"
 _MANY_IDS = 1 << 15  # with fewer, a second call costs more than it can save
@@ -32,7 +33,7 @@ class Segments:
 
     __slots__ = ("_ids", "_mode", "_offsets", "_order")
 
-    def __init__(self, ids: Any, num_segments: int | None = None, mode: str = "strict") -> None:
+    def __init__(self, ids: Operand, num_segments: int | None = None, mode: str = "strict") -> None:
         self._ids, self._mode = _own_vector("ids", ids), mode
         count = _count(self._ids, num_segments)
         if (offsets := _offsets_if_sorted(self._ids, count)) is None:
@@ -76,18 +77,18 @@ class Segments:
         return f"Segments({len(self)} ids, num_segments={self.num_segments})"
 
 
-class _End(NamedTuple):
+class _GroupedIds(NamedTuple):
     ids: Any
     num_segments: Any
     order: Any = None
     offsets: Any = None
 
-    def to_reduce(self, values: Any) -> "_End":
+    def to_reduce(self, values: Any) -> "_GroupedIds":
         """On a CPU, scattering single elements is faster than gathering them in order."""
         is_vector = self.order is not None and getattr(values, "ndim", None) == 1
-        return _End(*self[:2]) if is_vector and getattr(values, "is_cpu", True) else self
+        return _GroupedIds(*self[:2]) if is_vector and getattr(values, "is_cpu", True) else self
 
-    def for_gradient(self, reduce: str, mode: str, *operands: Any) -> "_End":
+    def for_gradient(self, reduce: str, mode: str, *operands: Any) -> "_GroupedIds":
         """The gradient of a max or min needs a grouping. Made now, it serves both passes."""
         if self.offsets is not None or not (isinstance(reduce, str) and reduce in _EXTREMES):
             return self
@@ -95,18 +96,21 @@ class _End(NamedTuple):
             return self
         if np.ndim(operands[0]) < 2 or not _are_many(self.ids, self.num_segments):
             return self
-        return _End(*self[:2], *run(spec.group, self[:2], (mode,)))
+        return _GroupedIds(*self[:2], *run(spec.group, self[:2], (mode,)))
+
+
+SegmentIds: TypeAlias = Operand | Segments
 
 
 def segment_reduce(
     values: A,
-    segments: Any,
+    segments: SegmentIds,
     num_segments: int | None = None,
     reduce: str = "sum",
     axis: int = 0,
     mode: str = "strict",
     *,
-    fill_value: Any = None,
+    fill_value: Operand | None = None,
     ddof: int = 0,
     keep_dtype: bool = False,
     out: A | None = None,
@@ -129,7 +133,11 @@ def segment_reduce(
 
 
 def segment_argmax(
-    values: A, segments: Any, num_segments: int | None = None, axis: int = 0, mode: str = "strict"
+    values: A,
+    segments: SegmentIds,
+    num_segments: int | None = None,
+    axis: int = 0,
+    mode: str = "strict",
 ) -> A:
     """The position along `axis` of each segment's first maximum or NaN; -1 for an empty one."""
     end = _segments("segment_argmax", values, segments, num_segments, mode, axis)
@@ -137,7 +145,11 @@ def segment_argmax(
 
 
 def segment_argmin(
-    values: A, segments: Any, num_segments: int | None = None, axis: int = 0, mode: str = "strict"
+    values: A,
+    segments: SegmentIds,
+    num_segments: int | None = None,
+    axis: int = 0,
+    mode: str = "strict",
 ) -> A:
     """The position along `axis` of each segment's first minimum or NaN; -1 for an empty one."""
     end = _segments("segment_argmin", values, segments, num_segments, mode, axis)
@@ -146,7 +158,7 @@ def segment_argmin(
 
 def segment_softmax(
     values: A,
-    segments: Any,
+    segments: SegmentIds,
     num_segments: int | None = None,
     axis: int = 0,
     mode: str = "strict",
@@ -161,11 +173,11 @@ def segment_softmax(
 
 def gather_reduce(
     table: A,
-    sources: Any,
-    segments: Any,
+    sources: SegmentIds,
+    segments: SegmentIds,
     num_segments: int | None = None,
     reduce: str = "sum",
-    weights: Any = None,
+    weights: Operand | None = None,
     mode: str = "strict",
     *,
     keep_dtype: bool = False,
@@ -185,9 +197,9 @@ def gather_reduce(
 
 def gather_dot(
     a: A,
-    rows: Any,
-    b: Any,
-    columns: Any,
+    rows: SegmentIds,
+    b: Operand,
+    columns: SegmentIds,
     mode: str = "strict",
     *,
     out: A | None = None,
@@ -202,22 +214,22 @@ def gather_dot(
 
 def _segments(
     name: str, data: Any, segments: Any, num_segments: Any, mode: str, axis: int = 0
-) -> _End:
+) -> _GroupedIds:
     if not isinstance(segments, Segments):
         if num_segments is None:
             segments = as_indices(name, segments, holder_of(data), as_data(name, data))
         count = _count(segments, num_segments)
         has_rows = getattr(data, "ndim", 0) > 1 and not getattr(axis, "ndim", 0) and axis == 0
         offsets = _offsets_if_sorted(segments, count) if has_rows else None
-        return _End(segments, count, None, offsets)
+        return _GroupedIds(segments, count, None, offsets)
     # Ids that passed the strict check mean the same in every mode.
     if isinstance(mode, str) and segments._mode not in ("strict", mode):
         raise ValueError(f"{name}: {mode=} differs from that of its Segments, {segments._mode!r}")
     if getattr(num_segments, "ndim", 0):  # the operator refuses it
-        return _End(segments._ids, num_segments)
+        return _GroupedIds(segments._ids, num_segments)
     if num_segments is not None and num_segments != segments.num_segments:
         raise ValueError(f"{name}: {num_segments} segments or rows are needed, but got {segments}")
-    return _End(segments._ids, segments.num_segments, segments._order, segments._offsets)
+    return _GroupedIds(segments._ids, segments.num_segments, segments._order, segments._offsets)
 
 
 def _offsets_if_sorted(ids: Any, count: Any) -> Any:
@@ -241,9 +253,9 @@ def _are_many(ids: Any, count: Any) -> bool:
     return is_count and 0 < count <= len(ids) and spec.is_integer(holder.dtype_name(ids))
 
 
-def _rows(name: str, table: Any, indices: Any, mode: str) -> _End:
+def _rows(name: str, table: Any, indices: Any, mode: str) -> _GroupedIds:
     if not isinstance(indices, Segments):
-        return _End(indices, None)
+        return _GroupedIds(indices, None)
     return _segments(name, table, indices, next(iter(np.shape(table)), None), mode)
 
 

@@ -4,51 +4,28 @@ import io
 import logging
 import os
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import TextIO
 
-_PATIENCE = 10.0  # seconds between reports of a step that goes on
-
-
-class _Steps(logging.Handler):
-    def __init__(self, stream: TextIO, shows_each: bool) -> None:
-        super().__init__()
-        self._shows_each, self._step, self._start = shows_each, "", time.monotonic()
-        self._stream, self.finished = stream, threading.Event()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._step = record.getMessage()
-        if self._shows_each:
-            self._show()
-
-    def repeat(self) -> None:
-        while not self.finished.wait(_PATIENCE):
-            if self._step:
-                self._show()
-
-    def _show(self) -> None:
-        print(
-            f"[{time.monotonic() - self._start:3.0f} s] {self._step}", file=self._stream, flush=True
-        )
+_PATIENCE = 10.0  # seconds, after which steps are written to a file too
 
 
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
-    """Shows each step on a terminal, and a long one anywhere. Libraries speak only if `verbose`."""
+    """Shows each step on a terminal, and late ones anywhere. Libraries speak only if `verbose`."""
     log = logging.getLogger("takeput.compile")
     with ExitStack() as stack:
         stream = sys.stderr if verbose else stack.enter_context(_libraries_silenced())
-        steps = _Steps(stream, verbose or stream.isatty())
+        steps = logging.StreamHandler(stream)
+        steps.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        first = time.time() + (0 if verbose or stream.isatty() else _PATIENCE)
+        steps.addFilter(lambda record: record.created >= first)
         stack.callback(log.setLevel, log.level)
         stack.callback(log.removeHandler, steps)
         log.setLevel(logging.INFO)
         log.addHandler(steps)
-        (reporter := threading.Thread(target=steps.repeat, daemon=True)).start()
-        stack.callback(reporter.join)  # before its stream is closed
-        stack.callback(steps.finished.set)
         yield
 
 

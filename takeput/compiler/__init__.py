@@ -2,5 +2,3 @@
 
 from ._build import build, compiling_for_gpu, rules, scheduled, target_of
 from ._server import serve
-
-__all__ = ["build", "compiling_for_gpu", "rules", "scheduled", "serve", "target_of"]

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tvm
 from tvm import relax, tirx
@@ -15,6 +16,7 @@ from relay_ops.pipeline import DEFAULTS, keep_state, link, lower
 from schedules.kernels import PIPELINE, compiling_for
 from topi.tir import collect
 
+from ..arrays import Operand
 from ..runtime import load_from_memory, require_room
 from ._contents import LEAST_WEIGHT_BYTES, WEIGHTS
 from ._describe import manifest_of
@@ -22,6 +24,10 @@ from ._manifest import Manifest
 from ._model import CompiledModel
 from ._sources import framework_of, opened
 from ._verify import compare_with_source
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+    from torch.export import ExportedProgram
 
 _log = logging.getLogger("takeput.compile")
 
@@ -33,12 +39,12 @@ class _Scheduled(NamedTuple):
 
 
 def compile(
-    model: Any,
-    target: Any = "llvm",
+    model: "tvm.IRModule | ModelProto | ExportedProgram | str | os.PathLike[str]",
+    target: schedules.TargetLike = "llvm",
     *,
     check_indices: bool = True,
     deterministic: bool = False,
-    verify: Any = None,
+    verify: Sequence[Operand] | Mapping[str, Operand] | None = None,
 ) -> CompiledModel:
     """Compile an IRModule, a ModelProto, an ExportedProgram, or the path of an .onnx or .pt2 file.
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
-from ..runtime import ffi, gpu, native
+from ..runtime import compiler_here, ffi, gpu, native
 from ._manifest import Manifest
 
 DEVICE = "cuda:0"
@@ -37,9 +37,7 @@ def loading(load: Callable[[], T]) -> T:
         except RuntimeError as error:
             if "tvm_callback_cuda_compile" not in str(error):
                 raise
-    from ..compiler import compiling_for_gpu
-
-    with compiling_for_gpu(gpu.architecture(DEVICE)):
+    with compiler_here().compiling_for_gpu(gpu.architecture(DEVICE)):
         return load()
 
 

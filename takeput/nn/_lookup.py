@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ._tables import EmbeddingTables
 
 
-class Lookup(torch.autograd.Function):
+class TableLookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, module: "EmbeddingTables", route: Route, weights: Any, *tables: torch.Tensor

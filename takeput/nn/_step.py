@@ -60,7 +60,7 @@ def _take_steps(lookups: list[tuple["EmbeddingTables", Gradient]]) -> None:
     parts = defaultdict(list)
     for module, gradient in lookups:
         parts[module].append(gradient)
-    steps = [_Step(module, Gradient.sum(own)) for module, own in parts.items()]
+    steps = [_OptimizerStep(module, Gradient.sum(own)) for module, own in parts.items()]
     if len(steps) > 1:
         refuse_ties([id(table) for step in steps for table in step.tables])
     scaler_skips = any(step.scaler and step.overflowed for step in steps)
@@ -68,7 +68,7 @@ def _take_steps(lookups: list[tuple["EmbeddingTables", Gradient]]) -> None:
         step.finish(scaler_skips)
 
 
-class _Step:
+class _OptimizerStep:
     """One module's step. Making it runs every check, on all ranks together, and changes no row."""
 
     def __init__(self, module: "EmbeddingTables", gradient: Gradient) -> None:

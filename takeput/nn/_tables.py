@@ -13,7 +13,7 @@ from topi import spec
 from ..arrays import wants_gradient
 from ..runtime import use_openmp_threads
 from ._batch import Batch, located
-from ._lookup import Lookup
+from ._lookup import TableLookup
 from ._packed import Packed, local, with_own_storage
 from ._routes import Learning, Local, Route, Sharded
 from ._shards import Shards
@@ -94,7 +94,7 @@ class EmbeddingTables(torch.nn.Module):
         batch, route = self._routed(indices, offsets, weights, tables)
         if route.weights_learn and (weights is None or not weights.requires_grad):
             weights = self._table.new_empty(len(batch.rows)).requires_grad_()  # to serve the others
-        sums = Lookup.apply(self, route, weights, *tables)
+        sums = TableLookup.apply(self, route, weights, *tables)
         if self.mode == "sum":
             return sums
         sizes = batch.offsets.diff().view(len(tables), batch.size).t().clamp(min=1)

@@ -6,5 +6,3 @@ An array call imports it on meeting its first tensor.
 from ._holder import TORCH
 from ._schemas import SCHEMAS, Schema
 from ._sparse import sparse_bags, sparse_rows, sparse_take
-
-__all__ = ["SCHEMAS", "TORCH", "Schema", "sparse_bags", "sparse_rows", "sparse_take"]

@@ -17,7 +17,7 @@ from topi.spec import (
     Lookup,
     Read,
     Selection,
-    Step,
+    Stride,
     Tensor,
     Unravel,
     Write,
@@ -99,7 +99,7 @@ def _row_rank(selection: Selection) -> int:
     for coordinate, axis in zip(
         selection.access.coordinates[::-1], range(len(selection.shape))[::-1], strict=False
     ):
-        if not (isinstance(coordinate, Step) and coordinate.whole and coordinate.axis == axis):
+        if not (isinstance(coordinate, Stride) and coordinate.whole and coordinate.axis == axis):
             break
         rank += 1
     return rank
@@ -158,7 +158,7 @@ def _along(access: Access, selection: Selection) -> torch.Tensor:
     shape = [1] * len(leading)
     for axis, coordinate in reversed(list(enumerate(access.coordinates))):
         step = coordinate.flat if isinstance(coordinate, Unravel) else coordinate
-        assert isinstance(step, Step)
+        assert isinstance(step, Stride)
         if step.axis is not None:
             shape[step.axis] = leading[step.axis]
         elif step is coordinate:

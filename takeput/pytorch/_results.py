@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..runtime import releases
 from .private import storage_use_count
 
 _MOST_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
@@ -22,7 +23,7 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-class _Block(NamedTuple):
+class _HeldStorage(NamedTuple):
     storage: torch.UntypedStorage
 
     def references(self) -> tuple[int, int]:
@@ -37,8 +38,9 @@ class _Block(NamedTuple):
         return bool(self.storage.resizable() and not self.storage.is_shared())
 
 
-_UNUSED = _Block(torch.UntypedStorage(1, device="cpu")).references()
-_latest: deque[_Block] = deque(maxlen=2)
+_UNUSED = _HeldStorage(torch.UntypedStorage(1, device="cpu")).references()
+_latest: deque[_HeldStorage] = deque(maxlen=2)
+releases.append(_latest.clear)
 
 
 def large_result(size: int, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
@@ -50,11 +52,7 @@ def large_result(size: int, shape: Sequence[int], like: torch.Tensor) -> torch.T
     return result
 
 
-def release_spare_storages() -> None:
-    _latest.clear()
-
-
-def _take_unused(size: int) -> _Block | None:
+def _take_unused(size: int) -> _HeldStorage | None:
     """The latest that fits, which may still be in cache."""
     with suppress(IndexError):  # another thread took the last one
         for _ in range(len(_latest)):
@@ -67,12 +65,12 @@ def _take_unused(size: int) -> _Block | None:
     return None
 
 
-def _new_block(size: int) -> _Block:
+def _new_block(size: int) -> _HeldStorage:
     for _ in range(2):
         with suppress(RuntimeError):
             storage = torch.UntypedStorage(size, device="cpu")
             to_page = -storage.data_ptr() % mmap.PAGESIZE
             _madvise(storage.data_ptr() + to_page, size - to_page, mmap.MADV_HUGEPAGE)
-            return _Block(storage)
-        release_spare_storages()
+            return _HeldStorage(storage)
+        _latest.clear()
     raise MemoryError(f"no memory for a result of {size:,} bytes")

@@ -9,7 +9,7 @@ import torch
 
 from topi.spec import OPERATORS, Operator
 
-from ..arrays import A, Expression, Grouped, index, index_put, run
+from ..arrays import A, ArrayExpression, Grouped, index, index_put, run
 from . import SCHEMAS
 from .private import allow_in_place
 
@@ -33,7 +33,7 @@ def _index_put(
 
 
 def _expression(text: str, mode: str, given: Any, groups: Any) -> Any:
-    return Expression(text, mode)(**given, **{k: Grouped(*x) for k, x in groups.items()})
+    return ArrayExpression(text, mode)(**given, **{k: Grouped(*x) for k, x in groups.items()})
 
 
 def _of_known_shape(result: Any) -> Any:

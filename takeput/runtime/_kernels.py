@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from schedules.thresholds import Thresholds
 
 from . import cache, gpu
-from ._interrupts import import_uninterrupted
+from ._compiler import compiled_elsewhere, compiler_here
 from ._keys import Key
 from ._libraries import load_from_memory, load_library, with_our_threads
 from ._linker import linked, temporary_folder
@@ -51,10 +51,7 @@ class Kernels:
 
     def compile(self, key: Key) -> Any:
         """The functions of a `Kernel`: a shared library's bytes, LLVM IR, or a TVM module."""
-        from ._compiler_process import process  # slow to import, and of no use with a warm cache
-
-        code = None if self.variant else process.compile(key)
-        return code or import_uninterrupted("takeput.compiler").build(key)
+        return (None if self.variant else compiled_elsewhere(key)) or compiler_here().build(key)
 
     def get(self, key: Key) -> Kernel:
         if key not in self.loaded:
@@ -67,7 +64,7 @@ class Kernels:
     def rules(self, key: Key) -> list[str]:
         """The names of the rules that schedule a kernel. This imports the compiler."""
         with _compiling:
-            return list(import_uninterrupted("takeput.compiler").rules(key))
+            return list(compiler_here().rules(key))
 
     def _load(self, label: str, key: Any, compile: Callable[[Any], Any]) -> Object:
         name = cache.name_for(label, (key, self.variant))

@@ -5,10 +5,9 @@ the next one then cost more than filling it. So the last few blocks are kept for
 """
 
 import mmap
-import sys
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -48,10 +47,13 @@ def recycled(size: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, base)
 
 
+releases: list[Callable[[], None]] = [_spare.clear]  # PyTorch's results add theirs
+
+
 def release_spare_memory() -> None:
-    _spare.clear()
-    if of_tensors := sys.modules.get("takeput.pytorch._results"):
-        of_tensors.release_spare_storages()
+    """Frees the results and the scratch that are held for reuse."""
+    for release in releases:
+        release()
     if library := native():
         library.takeput_release_scratch()
 

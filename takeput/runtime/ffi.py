@@ -71,7 +71,7 @@ class _Value(ctypes.Structure):  # TVMFFIAny
     _fields_ = (("type", c_int32), ("length", c_uint32), ("bits", c_int64))
 
 
-class _Span(ctypes.Structure):  # TVMFFIByteArray, and the contents of a Shape
+class _ByteArray(ctypes.Structure):  # TVMFFIByteArray, and the contents of a Shape
     _fields_ = (("data", c_void_p), ("size", ctypes.c_size_t))
 
     def text(self) -> str:
@@ -176,7 +176,7 @@ class Object:
     def items(self) -> Sequence[Any]:
         """Of an array or a shape."""
         if self.type == SHAPE:
-            span = _Span.from_address(self.handle + _HEADER_BYTES)
+            span = _ByteArray.from_address(self.handle + _HEADER_BYTES)
             return list((c_int64 * span.size).from_address(span.data or 0))
         item = global_function("ffi.ArrayGetItem")
         return [item(self, k) for k in range(global_function("ffi.ArraySize")(self))]
@@ -185,7 +185,7 @@ class Object:
 @cache
 def global_function(name: str) -> Object:
     text, handle = name.encode(), c_void_p()
-    span = _Span(ctypes.cast(ctypes.c_char_p(text), c_void_p), len(text))
+    span = _ByteArray(ctypes.cast(ctypes.c_char_p(text), c_void_p), len(text))
     check(core.TVMFFIFunctionGetGlobal(ctypes.byref(span), ctypes.byref(handle)))
     if not handle.value:
         raise LookupError(f"TVM's runtime has no function {name!r}")
@@ -201,7 +201,7 @@ def new_function(code: Any, context: c_void_p | None = None) -> Object:
 
 def set_global_function(name: str, function: Object) -> None:
     text = name.encode()
-    span = _Span(ctypes.cast(ctypes.c_char_p(text), c_void_p), len(text))
+    span = _ByteArray(ctypes.cast(ctypes.c_char_p(text), c_void_p), len(text))
     check(core.TVMFFIFunctionSetGlobal(ctypes.byref(span), c_void_p(function.handle), True))
 
 
@@ -217,7 +217,7 @@ def pending_error() -> Exception:
     if not handle.value:
         return RuntimeError("a kernel failed, and TVM gave no reason")
     error = Object(handle.value)
-    kind, message = (x.text() for x in (_Span * 2).from_address(error.handle + _HEADER_BYTES))
+    kind, message = (x.text() for x in (_ByteArray * 2).from_address(error.handle + _HEADER_BYTES))
     if "bad_alloc" in message:
         return MemoryError("no memory for an intermediate result")
     exception: Exception = getattr(builtins, kind, RuntimeError)(message)
@@ -244,7 +244,7 @@ def _decode(value: _Value) -> Any:
     if value.type >= _FIRST_OBJECT:
         found = Object(value.bits)
         is_text = value.type == _STRING
-        return _Span.from_address(found.handle + _HEADER_BYTES).text() if is_text else found
+        return _ByteArray.from_address(found.handle + _HEADER_BYTES).text() if is_text else found
     if value.type == _SMALL_STRING:
         return ctypes.string_at(payload, value.length).decode()
     if value.type == _FLOAT:

@@ -2,5 +2,3 @@
 
 from ._quantize import quantize_table
 from ._table import QuantizedTable, load_table
-
-__all__ = ["QuantizedTable", "load_table", "quantize_table"]

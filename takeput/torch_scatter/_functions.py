@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ._index import Index, in_coo, in_csr, last_axis, scattered, with_length
+from ._index import ElementIds, in_coo, in_csr, last_axis, scattered, with_length
 from ._reductions import extreme, fitting, reduced, written
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -112,7 +112,7 @@ def _named(function: Function, pattern: str, general: str, reduce: str) -> Funct
     return function
 
 
-def _coo(src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None) -> Index:
+def _coo(src: Tensor, index: Tensor, out: Tensor | None, dim_size: int | None) -> ElementIds:
     return scattered(src, index, last_axis(src.shape, index), out, dim_size)
 
 

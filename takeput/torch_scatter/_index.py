@@ -15,7 +15,7 @@ from .utils import broadcast
 
 
 @dataclass(frozen=True)
-class Index:
+class ElementIds:
     """An id for each element. `ids` has the rank of the source, and broadcasts to it."""
 
     ids: Tensor
@@ -57,7 +57,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class SliceIndex(Index):
+class SliceIndex(ElementIds):
     """One id for each whole slice, which is what the segment operators take."""
 
     grouped: arrays.Segments | None = None
@@ -83,7 +83,7 @@ class SliceIndex(Index):
 
 def scattered(
     src: Tensor, index: Tensor, dim: int, out: Tensor | None = None, dim_size: int | None = None
-) -> Index:
+) -> ElementIds:
     if not -src.ndim <= dim < src.ndim:
         raise IndexError(f"dim {dim} is out of range for src of shape {tuple(src.shape)}")
     dim %= src.ndim
@@ -96,13 +96,13 @@ def scattered(
     return _simplest(ids, dim, dim_size if is_symbol else int(dim_size))
 
 
-def in_coo(shape: tuple[int, ...], index: Tensor, count: int, mode: str = "strict") -> Index:
+def in_coo(shape: tuple[int, ...], index: Tensor, count: int, mode: str = "strict") -> ElementIds:
     """`index` has the leading axes of `shape`, and the last of them is the one to reduce."""
     ids = index.reshape((*index.shape, *[1] * (len(shape) - index.ndim)))
     return _simplest(ids.expand(shape), last_axis(shape, index), count, mode)
 
 
-def in_csr(shape: tuple[int, ...], indptr: Tensor) -> Index:
+def in_csr(shape: tuple[int, ...], indptr: Tensor) -> ElementIds:
     """Elements before the first pointer of their batch, or from the last on, are left out."""
     dim = last_axis(shape, indptr)
     length, pointers = shape[dim], indptr.shape[-1]
@@ -139,8 +139,8 @@ def last_axis(shape: tuple[int, ...], index: Tensor) -> int:
     return int(index.ndim) - 1
 
 
-def _simplest(ids: Tensor, dim: int, count: int, mode: str = "strict") -> Index:
+def _simplest(ids: Tensor, dim: int, count: int, mode: str = "strict") -> ElementIds:
     cuts = (slice(None if step or axis == dim else 1) for axis, step in enumerate(ids.stride()))
     ids = ids[tuple(cuts)]
     is_vector = all(length == 1 for axis, length in enumerate(ids.shape) if axis != dim)
-    return (SliceIndex if is_vector else Index)(ids, dim, count, mode)
+    return (SliceIndex if is_vector else ElementIds)(ids, dim, count, mode)

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from takeput import arrays
 
-from ._index import Index, is_traced
+from ._index import ElementIds, is_traced
 
 
 def reduced(
-    index: Index, src: Tensor, reduce: str, out: Tensor | None, rounding: str = "trunc"
+    index: ElementIds, src: Tensor, reduce: str, out: Tensor | None, rounding: str = "trunc"
 ) -> Tensor:
     """`rounding` is that of a mean of integers."""
     if reduce in ("min", "max"):
@@ -31,7 +31,9 @@ def reduced(
     return result.div_(sizes, rounding_mode=rounding)
 
 
-def extreme(index: Index, src: Tensor, reduce: str, out: Tensor | None) -> tuple[Tensor, Tensor]:
+def extreme(
+    index: ElementIds, src: Tensor, reduce: str, out: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Each segment's first winner, which takes all the gradient, and its position.
 
     It must beat `out`, or else the type's worst finite value. So a NaN never wins. With no winner

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # Absolute, as this module is also imported under the name `torch_scatter.composite`.
-from takeput.torch_scatter._index import Index, scattered
+from takeput.torch_scatter._index import ElementIds, scattered
 from takeput.torch_scatter._reductions import fitting, reduced, written
 
 __all__ = ["scatter_log_softmax", "scatter_logsumexp", "scatter_softmax", "scatter_std"]
@@ -80,7 +80,7 @@ def _powers(terms: Tensor, peaks: Tensor) -> Tensor:
 
 def _of_floats(
     name: str, src: Tensor, index: Tensor, dim: int, out: Tensor | None, dim_size: int | None
-) -> Index:
+) -> ElementIds:
     if not src.is_floating_point():
         raise ValueError(f"{name}: src must have a floating type, not {src.dtype}")
     return scattered(src, index, dim, out, dim_size)

@@ -20,14 +20,14 @@ def compiled(function, **arguments):
 @contextmanager
 def launches():
     """The regions whose kernels run."""
-    programs, launch = [], _region.Region._launch
+    programs, launch = [], _region.RegionRunner._launch
 
     def recorded(self, *arguments):
         results = launch(self, *arguments)
         programs.extend([self.job] if results else [])
         return results
 
-    with mock.patch.object(_region.Region, "_launch", recorded):
+    with mock.patch.object(_region.RegionRunner, "_launch", recorded):
         yield programs
 
 

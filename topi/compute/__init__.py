@@ -12,23 +12,3 @@ from ._sorts import kth, sort, sort_key
 from ._symbolic import MAX_AXIS_LENGTH, SymbolicChecks, checked_call
 from ._tensors import extern, reducer
 from ._through_views import write_through
-
-__all__ = [
-    "MAX_AXIS_LENGTH",
-    "SymbolicChecks",
-    "as_lengths",
-    "checked_call",
-    "conform",
-    "define",
-    "extern",
-    "kth",
-    "mask_positions",
-    "mask_starts",
-    "mask_total",
-    "reducer",
-    "running",
-    "sort",
-    "sort_key",
-    "suppress_overlaps",
-    "write_through",
-]

@@ -2,25 +2,9 @@
 
 from tvm import te, tirx
 
+from .. import tir
 from ..spec import Bags, accumulator
-from ..tir import (
-    TRUE,
-    Buffer,
-    Call,
-    Code,
-    Coords,
-    Expr,
-    Position,
-    all_of,
-    constant,
-    guarded,
-    i64,
-    identity,
-    none_dropped,
-    position,
-    product,
-    unravel_index,
-)
+from ..tir import Buffer, CallExpr, Code, Coords, Expr, Position, i64
 from ._gather_reduce import Groups
 from ._reader import Reader, defines, helper
 from ._tensors import compute, extern
@@ -31,20 +15,20 @@ _UNCHECKED = {"raise": "fill", "strict": "skip"}
 
 @defines
 def bags(reader: Reader, plan: Bags) -> list[te.Tensor]:
-    return [_Bags(reader, plan).result()]
+    return [_BagGroups(reader, plan).result()]
 
 
 @helper
 def bag_members(reader: Reader, plan: Bags) -> list[te.Tensor]:
-    return _Bags(reader, plan).members()
+    return _BagGroups(reader, plan).members()
 
 
 @helper
 def bag_winners(reader: Reader, plan: Bags) -> list[te.Tensor]:
-    return [_Bags(reader, plan).winners()]
+    return [_BagGroups(reader, plan).winners()]
 
 
-class _Bags(Groups):
+class _BagGroups(Groups):
     """A member's rank is its place on the last axis of the indices."""
 
     def __init__(self, reader: Reader, plan: Bags) -> None:
@@ -64,18 +48,18 @@ class _Bags(Groups):
         size_of = self.counted(bags, self._if_counted)
 
         def row(coords: Coords) -> Expr:
-            found = self._position(unravel_index(coords[0], shape), checked=False)
-            return guarded(self._is_not_padding(found), found, i64(-1))
+            found = self._position(tir.unravel_index(coords[0], shape), checked=False)
+            return tir.guarded(self._is_not_padding(found), found, i64(-1))
 
         sizes = compute((bags,), lambda coords: size_of(coords[0]), "sizes")
-        return [compute((product(shape),), row, "rows"), self._bag_of(), sizes]
+        return [compute((tir.product(shape),), row, "rows"), self._bag_of(), sizes]
 
     def winners(self) -> te.Tensor:
         plan, wide, nobody = self._plan, accumulator(self._plan.dtype), tirx.max_value("int64")
 
         def value(rank: Expr, coords: Coords) -> Expr:
             found = self._value(rank, coords).astype(wide)
-            return guarded(self._counts(rank, coords[0]), found, identity("max", wide))
+            return tir.guarded(self._counts(rank, coords[0]), found, tir.identity("max", wide))
 
         def candidate(rank: Expr, coords: Coords) -> Expr:
             beaten = value(rank, coords) < peaks(*coords)
@@ -91,7 +75,7 @@ class _Bags(Groups):
             # A marker would be resolved ahead of its guard, where `first` is no member.
             marker = self._position(self._member(first, coords[0]), checked=False)
             exists = tirx.all(self.size(coords[0]) > 0, first < nobody)
-            return guarded(exists, Position.of(marker).resolved(), i64(-1))
+            return tir.guarded(exists, Position.of(marker).resolved(), i64(-1))
 
         return compute(plan.shape, row, "winners")
 
@@ -103,8 +87,8 @@ class _Bags(Groups):
         plan = self._plan
         assert plan.offsets is not None
         offsets = plan.offsets.value
-        following = TRUE if plan.include_last_offset else bag + 1 < i64(plan.shape[0])
-        end = guarded(following, i64(offsets(bag + 1)), i64(plan.indices.shape[0]))
+        following = tir.TRUE if plan.include_last_offset else bag + 1 < i64(plan.shape[0])
+        end = tir.guarded(following, i64(offsets(bag + 1)), i64(plan.indices.shape[0]))
         return i64(offsets(bag)), end
 
     def _value(self, rank: Expr, coords: Coords) -> Expr:
@@ -113,25 +97,25 @@ class _Bags(Groups):
         value = table.value(row, coords[1]).astype(wide)
         if self._plan.mode == "skip":
             return value
-        return guarded(none_dropped([row]), value, constant(0, wide))
+        return tir.guarded(tir.none_dropped([row]), value, tir.constant(0, wide))
 
     def _counts(self, rank: Expr, bag: Expr) -> Expr:
         """Under `fill`, an index that is out of range still counts, as a row of zeros."""
         row = self._position(self._member(rank, bag))
-        is_kept = none_dropped([row] if self._plan.mode == "skip" else [])
-        return all_of([is_kept, self._is_not_padding(row)])
+        is_kept = tir.none_dropped([row] if self._plan.mode == "skip" else [])
+        return tir.all_of([is_kept, self._is_not_padding(row)])
 
     def _is_not_padding(self, row: Expr) -> Expr:
         if (padding := self._plan.padding_idx) is None:
-            return TRUE
+            return tir.TRUE
         return row != i64(padding) + i64(self._plan.table.shape[0] if padding < 0 else 0)
 
     def _bag_of(self) -> te.Tensor:
         """The bag of each member, or -1 for one outside the offsets."""
         shape = self._plan.indices.shape
-        size = product(shape)
+        size = tir.product(shape)
         if self._plan.offsets is None:
-            return compute((size,), lambda coords: unravel_index(coords[0], shape)[0], "bags")
+            return compute((size,), lambda coords: tir.unravel_index(coords[0], shape)[0], "bags")
 
         def write(code: Code, bags: Buffer) -> None:
             with code.loop("member", size) as member:
@@ -143,8 +127,8 @@ class _Bags(Groups):
 
         return extern("bags", [((size,), "int64")], write)[0]
 
-    def _position(self, member: Coords, checked: bool = True) -> Call:
+    def _position(self, member: Coords, checked: bool = True) -> CallExpr:
         plan = self._plan
         mode = plan.mode if checked else _UNCHECKED.get(plan.mode, plan.mode)
         index = plan.indices.value(*member)
-        return position(index, plan.table.shape[0], mode, self._reader.name, "axis 0")
+        return tir.position(index, plan.table.shape[0], mode, self._reader.name, "axis 0")

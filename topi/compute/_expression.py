@@ -6,20 +6,10 @@ from functools import partial
 
 from tvm import te, tirx
 
+from .. import tir
 from ..spec import DROPPING_MODES, Grouping, Nests, Tensor, accumulator
 from ..spec.expressions import Element, Line, Name, Number, Term, divides, inlined_lines, walk
-from ..tir import (
-    FALSE,
-    Coords,
-    Expr,
-    all_of,
-    combine,
-    constant,
-    guarded,
-    i64,
-    identity,
-    with_choices_hidden,
-)
+from ..tir import Coords, Expr, i64
 from ._arithmetic import converted
 from ._reader import Reader, defines
 from ._scatter import UpdateLoop, scattered
@@ -50,7 +40,7 @@ class _Builder:
         for read in line.reads:
             if read.name in self._pending:
                 self.finished(read.name)
-        runs = all_of(i64(self._plan.length(x)) > 0 for x in line.loops.values())
+        runs = tir.all_of(i64(self._plan.length(x)) > 0 for x in line.loops.values())
         turn = Turn(self._plan, dict(self._arrays), line, {}, runs)
         if line.is_scatter:
             turn = self._with_inner_totals(turn)
@@ -69,10 +59,10 @@ class _Builder:
             value = partial(self._pointwise, turn, before)
         else:
             value = self._finisher(line, before, self._totals(turn, accumulator(dtype)))
-        zero = constant(0, dtype)
+        zero = tir.constant(0, dtype)
         self._arrays[name] = compute(
             shape,
-            lambda at: guarded(self._reader.holds, with_choices_hidden(value(at)), zero),
+            lambda at: tir.guarded(self._reader.holds, tir.with_choices_hidden(value(at)), zero),
             self._reader.name,
         )
 
@@ -84,17 +74,17 @@ class _Builder:
 
     def _start(self, line: Line) -> Expr:
         combiner = "add" if line.combiner == "update" else line.combiner
-        return identity(combiner, self._plan.types.dtypes[line.target.name])
+        return tir.identity(combiner, self._plan.types.dtypes[line.target.name])
 
     def _pointwise(self, turn: Turn, before: te.Tensor | None, at: Coords) -> Expr:
         line, turn = turn.line, _at(turn, map(str, turn.line.target.subscripts), at)
         dtype = self._plan.types.dtypes[line.target.name]
         old = self._start(line) if before is None else before(*at)
         if before is None or line.combiner == "update":
-            return guarded(turn.is_taken(), turn.value(dtype), old)
+            return tir.guarded(turn.is_taken(), turn.value(dtype), old)
         wide = accumulator(dtype)
-        new = converted(combine(line.combiner, old.astype(wide), turn.value(wide)), dtype)
-        return guarded(turn.is_taken(), new, old)
+        new = converted(tir.combine(line.combiner, old.astype(wide), turn.value(wide)), dtype)
+        return tir.guarded(turn.is_taken(), new, old)
 
     def _finisher(
         self, line: Line, before: te.Tensor | None, total: Callable[[Coords], Expr]
@@ -104,13 +94,13 @@ class _Builder:
             return lambda at: converted(total(at), dtype)
         wide = accumulator(dtype)
         return lambda at: converted(
-            combine(line.combiner, before(*at).astype(wide), total(at)), dtype
+            tir.combine(line.combiner, before(*at).astype(wide), total(at)), dtype
         )
 
     def _term(self, turn: Turn, dtype: str) -> Expr:
-        taken = guarded(self._reader.holds, turn.is_taken(), FALSE)
-        return with_choices_hidden(
-            guarded(taken, turn.value(dtype), identity(turn.line.combiner, dtype))
+        taken = tir.guarded(self._reader.holds, turn.is_taken(), tir.FALSE)
+        return tir.with_choices_hidden(
+            tir.guarded(taken, turn.value(dtype), tir.identity(turn.line.combiner, dtype))
         )
 
     def _totals(self, turn: Turn, dtype: str) -> Callable[[Coords], Expr]:
@@ -125,9 +115,12 @@ class _Builder:
             return reducer(line.combiner)(self._term(here, dtype), axis=over)
 
         shape = self._plan.shapes.get(line.target.name) or [lengths[name] for name in kept]
-        totals, has_terms = compute(shape, total, "totals"), all_of(lengths[x] > 0 for x in summed)
+        totals, has_terms = (
+            compute(shape, total, "totals"),
+            tir.all_of(lengths[x] > 0 for x in summed),
+        )
         # Unscheduled, TVM never initialises a reduction over nothing.
-        return lambda at: tirx.Select(has_terms, totals(*at), identity(line.combiner, dtype))
+        return lambda at: tirx.Select(has_terms, totals(*at), tir.identity(line.combiner, dtype))
 
     def _with_inner_totals(self, turn: Turn) -> Turn:
         """A scatter's loops that do not move its target become a reduction ahead of it.
@@ -161,7 +154,7 @@ class _Builder:
         proceeds = tirx.all(self._reader.holds, turn.runs) if is_split else self._reader.holds
         return UpdateLoop(
             tuple(self._plan.length(line.loops[name]) for name in order),
-            lambda coords: guarded(proceeds, at(coords).is_taken(), FALSE),
+            lambda coords: tir.guarded(proceeds, at(coords).is_taken(), tir.FALSE),
             lambda coords: at(coords).target(),
             lambda coords, dtype: at(coords).value(dtype),
             line.combiner,
@@ -203,7 +196,7 @@ class _Builder:
             return self._term(replace(here, known=known, resolved={ids: at[axis]}), dtype)
 
         totals = groups.reduced(self._plan.shapes[line.target.name], line.combiner, term)
-        empty = identity(line.combiner, dtype)
+        empty = tir.identity(line.combiner, dtype)
         return lambda at: tirx.Select(groups.size(at[axis]) > 0, totals(*at), empty)
 
 

@@ -4,20 +4,9 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
+from .. import tir
 from ..spec import Dim, Shape
-from ..tir import (
-    TRUE,
-    Accumulation,
-    Coords,
-    Expr,
-    Requirement,
-    all_of,
-    combine,
-    constant,
-    guarded,
-    i64,
-    identity,
-)
+from ..tir import Accumulation, Coords, Expr, Requirement, i64
 from ._reader import Reader
 from ._tensors import compute, reducer
 
@@ -48,8 +37,8 @@ class Groups:
                 Requirement(start, i64(0), count, template),
                 Requirement(end, start, count, template),
             )
-            size = guarded(all_of(x.marker() for x in ordered), end - start, i64(0))
-        return guarded(self._reader.holds, size, i64(0))
+            size = tir.guarded(tir.all_of(x.marker() for x in ordered), end - start, i64(0))
+        return tir.guarded(self._reader.holds, size, i64(0))
 
     def counted(self, groups: Dim, counts: Counts | None) -> Callable[[Expr], Expr]:
         """From a group to how many of its members count."""
@@ -80,17 +69,17 @@ class Groups:
         def term(rank: Expr, coords: Coords) -> Expr:
             found = value(rank, coords).astype(how.wide)
             if weight:
-                found = combine("mul", found, weight(rank, coords).astype(how.wide))
+                found = tir.combine("mul", found, weight(rank, coords).astype(how.wide))
             # A member that is left out adds nothing, even where its weight is not a number.
-            is_kept = counts(rank, coords[axis]) if counts else TRUE
-            return guarded(is_kept, found, identity(how.combiner, how.wide))
+            is_kept = counts(rank, coords[axis]) if counts else tir.TRUE
+            return tir.guarded(is_kept, found, tir.identity(how.combiner, how.wide))
 
         totals = self.reduced(shape, how.combiner, term)
         # A sum or a product of no terms is right as it is, so those need no count.
         size_of = self.counted(shape[axis], None if reduction in ("add", "mul") else counts)
 
         def finish(coords: Coords) -> Expr:
-            size, empty = size_of(coords[axis]), constant(reduction == "mul", dtype)
+            size, empty = size_of(coords[axis]), tir.constant(reduction == "mul", dtype)
             return tirx.Select(size > 0, how.finish(totals(*coords), size), empty)
 
         return compute(shape, finish, self._reader.name)

@@ -5,20 +5,9 @@ from contextlib import contextmanager
 
 from tvm import te, tirx
 
+from .. import tir
 from ..spec import Dim, Tensor
-from ..tir import (
-    GROUP,
-    TRUE,
-    UNSCHEDULED,
-    Buffer,
-    Code,
-    Expr,
-    guarded,
-    i64,
-    none_dropped,
-    position,
-    unsigned,
-)
+from ..tir import Buffer, Code, Expr, i64
 from ._reader import Reader, helper
 from ._tensors import extern
 
@@ -31,16 +20,18 @@ def group(reader: Reader, ids: Tensor, segments: Dim, mode: str) -> list[te.Tens
 
     def key(at: Expr) -> Expr:
         """An id's segment, or the one after the last for an id that is dropped."""
-        segment = position(ids.value(at), segments, mode, reader.name, "the segments")
-        return guarded(tirx.all(reader.holds, none_dropped([segment])), segment, i64(segments))
+        segment = tir.position(ids.value(at), segments, mode, reader.name, "the segments")
+        return tir.guarded(
+            tirx.all(reader.holds, tir.none_dropped([segment])), segment, i64(segments)
+        )
 
     def write(code: Code, order: Buffer, offsets: Buffer) -> None:
         with code.loop("segment", segments + 1) as segment:
             code.store(offsets, segment, i64(0))
-        with code.loop("id", count) as at, code.attribute(GROUP, TRUE):
+        with code.loop("id", count) as at, code.attribute(tir.GROUP, tir.TRUE):
             code.evaluate(order[0])  # shows a schedule the other result
             code.store(offsets, key(at), offsets[key(at)] + 1)
-        with code.attribute(UNSCHEDULED, TRUE):
+        with code.attribute(tir.UNSCHEDULED, tir.TRUE):
             with code.loop("segment", segments) as segment:
                 code.store(offsets, segment + 1, offsets[segment + 1] + offsets[segment])
             with code.loop("back", count) as back:
@@ -74,9 +65,9 @@ def sorted_offsets(reader: Reader, ids: Tensor, segments: Dim) -> list[te.Tensor
     def write(code: Code, offsets: Buffer) -> None:
         blocks = (count + (_BLOCK - 1)) // _BLOCK
         with code.loop("once", 1, tirx.ForKind.PARALLEL):
-            low = code.let("low", guarded(count > 0, id_at(i64(0)), i64(0)))
-            high = code.let("high", guarded(count > 0, id_at(count - 1), i64(-1)))
-            in_range = tirx.all(unsigned(low) <= unsigned(last), high >= -1, high < last)
+            low = code.let("low", tir.guarded(count > 0, id_at(i64(0)), i64(0)))
+            high = code.let("high", tir.guarded(count > 0, id_at(count - 1), i64(-1)))
+            in_range = tirx.all(tir.unsigned(low) <= tir.unsigned(last), high >= -1, high < last)
             code.store(offsets, last, tirx.Select(in_range, count, i64(-1)))
             with code.when(in_range):
                 fill(code, offsets, i64(-1), low, i64(0))

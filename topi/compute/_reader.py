@@ -5,18 +5,9 @@ from typing import TypeVar, get_type_hints
 
 from tvm import te, tirx
 
-from ..spec import Access, Call, Lookup, Operand, Plan, Selection, Step, Tensor, Unravel, shape_of
-from ..tir import (
-    Coords,
-    Expr,
-    all_of,
-    constant,
-    i64,
-    none_dropped,
-    position,
-    product,
-    unravel_index,
-)
+from .. import tir
+from ..spec import Access, Call, Lookup, Operand, Plan, Selection, Stride, Tensor, Unravel, shape_of
+from ..tir import Coords, Expr, i64
 from ._symbolic import SymbolicChecks
 
 Definition = TypeVar("Definition", bound=Callable[..., list[te.Tensor]])
@@ -56,14 +47,16 @@ class Reader:
     def reaches(self, selection: Selection, coords: Coords, *others: Access) -> Expr:
         """Whether the element at `coords` exists: no mask or index mode leaves it out."""
         conditions = [self.element(mask, coords, "bool") for mask in selection.masks]
-        return tirx.all(all_of(conditions), self.exists(coords, selection.access, *others))
+        return tirx.all(tir.all_of(conditions), self.exists(coords, selection.access, *others))
 
     def exists(self, coords: Coords, *accesses: Access) -> Expr:
         groups = [group for access in accesses for group in self._groups(access, coords)]
         looked_up = [(group, flat) for group, flat in groups if flat is not None]
         # A 0-d array has no coordinate to hold a position, so its check becomes a condition.
         scalars = [flat.equal(0) for group, flat in looked_up if not group]
-        return all_of([*scalars, none_dropped([flat for group, flat in looked_up if group])])
+        return tir.all_of(
+            [*scalars, tir.none_dropped([flat for group, flat in looked_up if group])]
+        )
 
     def _groups(self, access: Access, coords: Coords) -> list[tuple[Sequence[Expr], Expr | None]]:
         """The operand's coordinates, each group with the position that was looked up for it."""
@@ -75,23 +68,23 @@ class Reader:
                 else (coordinate, 1)
             )
             covered, axis = shape[axis : axis + rank], axis + rank
-            value = self._value(flat, coords, product(covered))
+            value = self._value(flat, coords, tir.product(covered))
             groups.append(
-                (unravel_index(value, covered), value if isinstance(flat, Lookup) else None)
+                (tir.unravel_index(value, covered), value if isinstance(flat, Lookup) else None)
             )
         return list(groups)
 
-    def _value(self, coordinate: Step | Lookup, coords: Coords, length: Expr) -> Expr:
-        if isinstance(coordinate, Step):
+    def _value(self, coordinate: Stride | Lookup, coords: Coords, length: Expr) -> Expr:
+        if isinstance(coordinate, Stride):
             moved = 0 if coordinate.axis is None else coords[coordinate.axis] * i64(coordinate.step)
             return i64(coordinate.start) + moved
         index = coordinate.index
         raw = self.element(index, coords, "int64") if isinstance(index, Access) else i64(index)
-        return position(raw, length, coordinate.mode, self.name, coordinate.axis_name)
+        return tir.position(raw, length, coordinate.mode, self.name, coordinate.axis_name)
 
 
 def element(operand: Operand, coords: Coords, dtype: str) -> Expr:
     """`dtype` is for a number. A 0-d tensor may be a scalar argument of the kernel."""
     if not isinstance(operand, Tensor):
-        return constant(operand, dtype)
+        return tir.constant(operand, dtype)
     return operand.value(*coords) if isinstance(operand.value, te.Tensor) else operand.value

@@ -8,26 +8,9 @@ from functools import partial
 from tvm import te
 from tvm.ir import StringImm
 
+from .. import tir
 from ..spec import Access, Shape, Write, accumulates, accumulator
-from ..tir import (
-    ACCUMULATE,
-    COMBINE,
-    FALSE,
-    TOTAL,
-    TRUE,
-    UNSCHEDULED,
-    WINNER,
-    Accumulation,
-    Buffer,
-    Code,
-    Coords,
-    Expr,
-    beats,
-    combine,
-    guarded,
-    i64,
-    identity,
-)
+from ..tir import Accumulation, Buffer, Code, Coords, Expr, combine, i64
 from ._reader import Reader, defines
 from ._tensors import extern, full
 
@@ -63,8 +46,8 @@ def scattered(name: str, data: te.Tensor, shape: Shape, batches: Sequence[Update
         with code.grid(shape) as coords:
             code.store(out, coords, data(*coords))
         for updates in batches:
-            with code.attribute(TOTAL, TRUE) if updates.is_total else nullcontext():
-                loops = _Loops(code, updates, dtype)
+            with code.attribute(tir.TOTAL, tir.TRUE) if updates.is_total else nullcontext():
+                loops = _ScatterWriter(code, updates, dtype)
                 loops.accumulate(out, *scratch) if updates in wide else loops.update(out)
 
     return extern(name, outputs, body)[0]
@@ -74,7 +57,7 @@ def _updates_of(reader: Reader, plan: Write) -> UpdateLoop:
     selection = plan.selection
 
     def exists(coords: Coords) -> Expr:
-        return guarded(reader.holds, reader.reaches(selection, coords, plan.values), FALSE)
+        return tir.guarded(reader.holds, reader.reaches(selection, coords, plan.values), tir.FALSE)
 
     def value(coords: Coords, dtype: str) -> Expr:
         def read(access: Access) -> Expr:
@@ -93,19 +76,24 @@ def winners_of_vector(reader: Reader, plan: Write) -> list[te.Tensor]:
     def body(code: Code, out: Buffer) -> None:
         with code.grid(plan.data.shape) as coords:
             code.store(out, coords, i64(-1))
-        loops = _Loops(code, _updates_of(reader, plan), plan.data.dtype)
-        with loops.each_update() as (at, (row,)), code.attribute(WINNER, StringImm(plan.reduction)):
+        loops = _ScatterWriter(code, _updates_of(reader, plan), plan.data.dtype)
+        with (
+            loops.each_update() as (at, (row,)),
+            code.attribute(tir.WINNER, StringImm(plan.reduction)),
+        ):
             value, best = (loops.updates.value(x, loops.dtype) for x in (at, [out[row]]))
             code.evaluate(out[row])
             code.evaluate(value)
-            with code.when(guarded(out[row] >= 0, beats(plan.reduction, value, best), TRUE)):
+            with code.when(
+                tir.guarded(out[row] >= 0, tir.beats(plan.reduction, value, best), tir.TRUE)
+            ):
                 code.store(out, row, at[0])
 
     return extern(reader.name, [(plan.data.shape, "int64")], body)
 
 
 @dataclass(frozen=True)
-class _Loops:
+class _ScatterWriter:
     code: Code
     updates: UpdateLoop
     dtype: str
@@ -117,7 +105,7 @@ class _Loops:
             yield at, self.updates.target(at)
 
     def combine(self, out: Buffer, target: list[Expr], combiner: str, value: Expr) -> None:
-        with self.code.attribute(COMBINE, StringImm(combiner)):
+        with self.code.attribute(tir.COMBINE, StringImm(combiner)):
             self.code.evaluate(value)  # shows a schedule the update apart from its combination
             self.code.store(out, target, combine(combiner, out[tuple(target)], value))
 
@@ -125,7 +113,7 @@ class _Loops:
         reduction, dtype = self.updates.reduction, self.dtype
         if not self.updates.include_self and reduction != "update":
             with self.each_update() as (_, target):
-                self.combine(out, target, "update", identity(reduction, dtype))
+                self.combine(out, target, "update", tir.identity(reduction, dtype))
         with self.each_update() as (coords, target):
             self.combine(out, target, reduction, self.updates.value(coords, dtype))
 
@@ -133,18 +121,18 @@ class _Loops:
         """Keep wide totals in scratch, and round each once. Schedules need no such scratch."""
         code, updates = self.code, self.updates
         how = Accumulation(updates.reduction, updates.include_self, self.dtype)
-        with code.attribute(UNSCHEDULED, TRUE), self.each_update() as (_, target):
+        with code.attribute(tir.UNSCHEDULED, tir.TRUE), self.each_update() as (_, target):
             code.store(totals, target, how.initial(out[tuple(target)]))
             code.store(counts, target, i64(0))
         with (
             self.each_update() as (coords, target),
-            code.attribute(ACCUMULATE, i64(int(updates.include_self))),
-            code.attribute(COMBINE, StringImm(updates.reduction)),
+            code.attribute(tir.ACCUMULATE, i64(int(updates.include_self))),
+            code.attribute(tir.COMBINE, StringImm(updates.reduction)),
         ):
             at, value = tuple(target), updates.value(coords, how.wide)
             code.evaluate(out[at])
             code.evaluate(value)
             code.store(totals, target, combine(how.combiner, totals[at], value))
             code.store(counts, target, counts[at] + 1)
-        with code.attribute(UNSCHEDULED, TRUE), self.each_update() as (_, target):
+        with code.attribute(tir.UNSCHEDULED, tir.TRUE), self.each_update() as (_, target):
             code.store(out, target, how.finish(totals[tuple(target)], counts[tuple(target)]))

@@ -5,32 +5,9 @@ from dataclasses import replace
 
 from tvm import te, tirx
 
-from ..spec import (
-    DROPPING_MODES,
-    Access,
-    Dim,
-    GatherReduce,
-    Grouping,
-    SegmentReduce,
-    Softmax,
-    Step,
-    Tensor,
-    accumulator,
-    is_float,
-)
-from ..tir import (
-    EVERY_MEMBER,
-    Buffer,
-    Code,
-    Coords,
-    Expr,
-    constant,
-    guarded,
-    i64,
-    is_nan,
-    none_dropped,
-    position,
-)
+from .. import spec, tir
+from ..spec import Access, Dim, GatherReduce, Grouping, SegmentReduce, Softmax, Stride, Tensor
+from ..tir import Buffer, Code, Coords, Expr, i64
 from ._gather_reduce import Groups, Term
 from ._reader import Reader, defines, helper
 from ._scatter import winners_of_vector, write
@@ -55,8 +32,8 @@ def segment_reduce(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
         return [groups.gather_reduce(*how, of_member(plan.values), weight)]
     source = groups.lookup(plan.sources, plan.table, plan.selection.mode)
     value: Term = lambda rank, at: plan.table.value(source(rank), *at[1:])  # noqa: E731
-    drops = plan.selection.mode in DROPPING_MODES
-    counts = (lambda rank, _: none_dropped([source(rank)])) if drops else None
+    drops = plan.selection.mode in spec.DROPPING_MODES
+    counts = (lambda rank, _: tir.none_dropped([source(rank)])) if drops else None
     return [groups.gather_reduce(*how, value, weight, counts)]
 
 
@@ -65,7 +42,7 @@ def reduce_elements(
 ) -> te.Tensor:
     """The add, max or min of each member's `element`, over the segments of the sum `plan`."""
     if plan.grouping.offsets is None:
-        elements = _each_member(reader, plan, constant(0, dtype), element)
+        elements = _each_member(reader, plan, tir.constant(0, dtype), element)
         return write(reader, _reducing(plan, elements, reduction))[0]
     groups = SegmentGroups(reader, plan.grouping, plan.segments, plan.axis)
     value: Term = lambda rank, at: element(groups.place(rank, at), at)  # noqa: E731
@@ -102,7 +79,9 @@ def first_winners(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
 
     def candidate(value: Expr, peak: Expr, member: Expr) -> Expr:
         own = tirx.Select(value.equal(peak), member, nobody)
-        return tirx.Select(is_nan(value), member, own) if is_float(plan.data.dtype) else own
+        return (
+            tirx.Select(tir.is_nan(value), member, own) if spec.is_float(plan.data.dtype) else own
+        )
 
     values, shape = plan.values.operand, plan.data.shape
     assert isinstance(values, Tensor)
@@ -129,7 +108,7 @@ def first_winners(reader: Reader, plan: SegmentReduce) -> list[te.Tensor]:
 @defines
 def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
     values, dtype, segmented = plan.values.value, plan.values.dtype, plan.peaks
-    wide, (peaks,) = accumulator(dtype), segment_reduce(reader, segmented)
+    wide, (peaks,) = spec.accumulator(dtype), segment_reduce(reader, segmented)
 
     def power(at: Coords, peak: Expr) -> Expr:
         # Subtracting a peak of -inf from itself would give NaN.
@@ -137,14 +116,14 @@ def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
         return tirx.exp(values(*at).astype(wide) - shift)
 
     # Each of its two readers computes it: storing it between them is no faster.
-    powers = _by_member(reader, segmented, peaks, constant(0, wide), power)
+    powers = _by_member(reader, segmented, peaks, tir.constant(0, wide), power)
     (totals,) = segment_reduce(reader, _reducing(segmented, powers, "add"))
 
     def share(at: Coords, total: Expr) -> Expr:
-        one = constant(1, wide)  # the peak's own term, unless there is only -inf
+        one = tir.constant(1, wide)  # the peak's own term, unless there is only -inf
         return (powers(*at) / tirx.Select(total < one, one, total)).astype(dtype)
 
-    return [_by_member(reader, segmented, totals, constant(0, dtype), share)]
+    return [_by_member(reader, segmented, totals, tir.constant(0, dtype), share)]
 
 
 class SegmentGroups(Groups):
@@ -165,8 +144,8 @@ class SegmentGroups(Groups):
     def member(self, rank: Expr) -> Expr:
         if (order := self._grouping.order) is None:
             return rank
-        mode, axis = ("fast", EVERY_MEMBER) if self._is_trusted else ("strict", "the members")
-        return position(order.value(rank), self._count, mode, self._reader.name, axis)
+        mode, axis = ("fast", tir.EVERY_MEMBER) if self._is_trusted else ("strict", "the members")
+        return tir.position(order.value(rank), self._count, mode, self._reader.name, axis)
 
     def place(self, rank: Expr, coords: Coords) -> Coords:
         """The coordinates of a member's element, for those of an element of the result."""
@@ -176,14 +155,14 @@ class SegmentGroups(Groups):
         """A copy, so that a prefetch can tell which rows are to come."""
         if self._grouping.order is None:
             return indices.value
-        holds, zero = self._reader.holds, constant(0, indices.dtype)
-        index = lambda at: guarded(holds, indices.value(self.member(at[0])), zero)  # noqa: E731
+        holds, zero = self._reader.holds, tir.constant(0, indices.dtype)
+        index = lambda at: tir.guarded(holds, indices.value(self.member(at[0])), zero)  # noqa: E731
         return compute((self._count,), index, "sorted")
 
     def lookup(self, indices: Tensor, table: Tensor, mode: str) -> Callable[[Expr], Expr]:
         """From a member's rank to the row of `table` that `indices` give it."""
         rows, name = self.in_order(indices), self._reader.name
-        return lambda rank: position(rows(rank), table.shape[0], mode, name, "axis 0")
+        return lambda rank: tir.position(rows(rank), table.shape[0], mode, name, "axis 0")
 
     def _ends(self, segment: Expr) -> tuple[Expr, Expr]:
         offsets = self._grouping.offsets
@@ -207,7 +186,9 @@ def _each_member(reader: Reader, plan: SegmentReduce, dropped: Expr, element: El
 
     def value(coords: Coords) -> Expr:
         exists = tirx.all(reader.holds, reader.reaches(selection, coords))
-        return guarded(exists, element(coords, reader.locate(selection.access, coords)), dropped)
+        return tir.guarded(
+            exists, element(coords, reader.locate(selection.access, coords)), dropped
+        )
 
     return compute(selection.shape, value, reader.name)
 
@@ -221,7 +202,7 @@ def _reducing(plan: SegmentReduce, values: te.Tensor, reduction: str) -> Segment
 
 
 def _whole(tensor: te.Tensor) -> Access:
-    return Access(described(tensor), tuple(map(Step, range(len(tensor.shape)))))
+    return Access(described(tensor), tuple(map(Stride, range(len(tensor.shape)))))
 
 
 def _moved(coords: Coords, axis: int, place: Expr) -> list[Expr]:

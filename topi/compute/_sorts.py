@@ -8,19 +8,9 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from .. import tir
 from ..spec import Dim, accumulator, is_float
-from ..tir import (
-    Buffer,
-    Code,
-    Expr,
-    constant,
-    dtype_of,
-    guarded,
-    i64,
-    is_constant,
-    simplify,
-    static,
-)
+from ..tir import Buffer, Code, Expr, i64
 from ._rows import MOST_PARTS, Part, Rows
 from ._symbolic import SymbolicChecks
 from ._tensors import extern
@@ -42,18 +32,18 @@ def sort(a: te.Tensor, axis: int, descending: int, count: Dim) -> list[te.Tensor
     length, count = i64(a.shape[axis]), i64(count)
     shape = [count if k == axis else dim for k, dim in enumerate(a.shape)]
     check = SymbolicChecks("topk")
-    check.at_most(static(count), static(length), "k is more than the axis holds")
-    selects = not is_constant(simplify(length - count), 0)
+    check.at_most(tir.static(count), tir.static(length), "k is more than the axis holds")
+    selects = not tir.is_constant(tir.simplify(length - count), 0)
     is_few = count * _ROW_PER_KEPT <= length
-    rows = Rows(a, axis, guarded(is_few, count * _PART_PER_KEPT, i64(0)) if selects else 0)
+    rows = Rows(a, axis, tir.guarded(is_few, count * _PART_PER_KEPT, i64(0)) if selects else 0)
     room = (
         tirx.min(rows.part_size, 2 * count + _BLOCK + _LEAST_DROPPED) if selects else rows.part_size
     )
-    merges = [simplify(rows.parts > 2**level) for level in range(_LEVELS)]
+    merges = [tir.simplify(rows.parts > 2**level) for level in range(_LEVELS)]
 
     def write(code: Code, values: Buffer, positions: Buffer, keys: Buffer, places: Buffer) -> None:
         with rows.each_part(code) as part:
-            runs = _Runs(code, keys, places, part.row)
+            runs = _MergeBuffers(code, keys, places, part.row)
             first = code.once("first", part.number * room)
             if selects:
                 runs.select(a, part, descending, first, count, room)
@@ -63,9 +53,9 @@ def sort(a: te.Tensor, axis: int, descending: int, count: Dim) -> list[te.Tensor
                     runs.put(0, first + k, key, part.start + k)
             runs.sort(first, code.once("kept", tirx.min(part.size, count)))
         for level, is_needed in enumerate(merges):
-            if not is_constant(is_needed, 0):
-                with rows.each_part(code, guarded(is_needed, rows.parts, i64(0))) as part:
-                    _Runs(code, keys, places, part.row).join(rows, part, level, count, room)
+            if not tir.is_constant(is_needed, 0):
+                with rows.each_part(code, tir.guarded(is_needed, rows.parts, i64(0))) as part:
+                    _MergeBuffers(code, keys, places, part.row).join(rows, part, level, count, room)
         with rows.each_part(code, tirx.max(rows.parts, 1)) as part, code.when(check.holds()):
             side = code.once("side", sum(map(i64, merges), i64(0)) & 1)
             end = code.once("end", tirx.min(part.start + part.size, count))
@@ -84,7 +74,7 @@ def kth(a: te.Tensor, axis: int, rank: Dim) -> list[te.Tensor]:
     length, rank = i64(a.shape[axis]), i64(rank)
     shape = [1 if k == axis else dim for k, dim in enumerate(a.shape)]
     check, rows = SymbolicChecks("kthvalue"), Rows(a, axis, length)
-    check.require(static(rank), 1, static(length), "k is outside the axis", ValueError)
+    check.require(tir.static(rank), 1, tir.static(length), "k is outside the axis", ValueError)
 
     def write(code: Code, values: Buffer, positions: Buffer, keys: Buffer) -> None:
         with rows.each_part(code, i64(1)) as part, code.when(check.holds()):
@@ -103,19 +93,19 @@ def kth(a: te.Tensor, axis: int, rank: Dim) -> list[te.Tensor]:
 
 
 def _key_type(a: te.Tensor) -> str:
-    return dtype_of(sort_key(a(*[i64(0)] * len(a.shape)), False))
+    return tir.dtype_of(sort_key(a(*[i64(0)] * len(a.shape)), False))
 
 
 def sort_key(value: Expr, descending: int = False) -> Expr:
     """An integer that is the lesser, the earlier `value` comes."""
-    dtype = dtype_of(value)
+    dtype = tir.dtype_of(value)
     if is_float(dtype):
         signed = accumulator(dtype).replace("float", "int")
         bits, most = (
             tirx.reinterpret(signed, value.astype(accumulator(dtype))),
             tirx.max_value(signed),
         )
-        infinity = constant(0xFF << 23 if signed == "int32" else 0x7FF << 52, signed)
+        infinity = tir.constant(0xFF << 23 if signed == "int32" else 0x7FF << 52, signed)
         size = bits & most
         key = tirx.Select(size > infinity, most, tirx.Select(bits < 0, -size, size))
     elif dtype == "uint64":
@@ -130,7 +120,7 @@ def _key_at(code: Code, key: Callable[[Expr], Expr], size: Expr, rank: Expr) -> 
 
     It is found a bit at a time by counting in vectors, which takes the same time for any order.
     """
-    dtype = dtype_of(key(i64(0)))
+    dtype = tir.dtype_of(key(i64(0)))
     bits = int(dtype.removeprefix("int"))
     found, below = code.cell("found", tirx.min_value(dtype)), code.cell("below", i64(0))
     with code.loop("bit", bits) as bit:
@@ -144,7 +134,7 @@ def _key_at(code: Code, key: Callable[[Expr], Expr], size: Expr, rank: Expr) -> 
 
 
 @dataclass(frozen=True)
-class _Runs:
+class _MergeBuffers:
     """A row's keys with their positions, in two sides that merges alternate between."""
 
     code: Code
@@ -169,7 +159,7 @@ class _Runs:
         code, end = self.code, self.code.once("end", part.start + part.size)
         held, done = code.cell("held", i64(0)), code.cell("done", part.start)
         # A later element needs a key of at most this to displace one that is held.
-        bar = code.cell("bar", tirx.max_value(dtype_of(self.keys)))
+        bar = code.cell("bar", tirx.max_value(tir.dtype_of(self.keys)))
         with code.repeat_while(done[0] < end):
             start = code.let("start", done[0])
             size, limit = (
@@ -202,7 +192,7 @@ class _Runs:
             is_tie = code.let("is_tie", i64(tirx.all(key.equal(bar), left[0] > 0)))
             code.store(kept, 0, kept[0] + i64(key < bar) + is_tie)
             code.store(left, 0, left[0] - is_tie)
-        return tirx.max(bar, tirx.min_value(dtype_of(bar)) + 1) - 1
+        return tirx.max(bar, tirx.min_value(tir.dtype_of(bar)) + 1) - 1
 
     def sort(self, first: Expr, size: Expr) -> None:
         """A merge sort that starts and ends in side 0."""

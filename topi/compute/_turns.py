@@ -7,6 +7,7 @@ from operator import add, floordiv, mod, mul
 
 from tvm import te, tirx
 
+from .. import tir
 from ..spec import DROPPING_MODES, Nests, Tensor, is_float, is_integer
 from ..spec.expressions import (
     COMPARISONS,
@@ -23,24 +24,7 @@ from ..spec.expressions import (
     divides,
     walk,
 )
-from ..tir import (
-    DIVISOR,
-    FALSE,
-    POSITION,
-    TRUE,
-    Expr,
-    Position,
-    all_of,
-    constant,
-    dtype_of,
-    formula,
-    guarded,
-    i64,
-    is_call,
-    is_constant,
-    position,
-    without_checks,
-)
+from ..tir import Expr, Position, i64
 from ._arithmetic import compare, converted, held_as, is_positive, on_floats, on_integers
 
 _NAME = "expression"
@@ -58,13 +42,15 @@ class Turn:
     # Elements whose value is known, and those among them that are in range as a subscript.
     known: Mapping[Term, Expr] = field(default_factory=dict)
     resolved: Mapping[Term, Expr] = field(default_factory=dict)
-    path: Expr = field(default_factory=lambda: TRUE)  # the condition of the branch that this is in
+    path: Expr = field(
+        default_factory=lambda: tir.TRUE
+    )  # the condition of the branch that this is in
     in_subscript: bool = False
 
     def is_taken(self) -> Expr:
         """Whether the guard and the mode let this turn write."""
         guard, is_skip = self.line.guard, self.plan.mode == "skip"
-        taken = self._exists(guard) if is_skip else TRUE
+        taken = self._exists(guard) if is_skip else tir.TRUE
         taken = _then(taken, self._within(taken)._truth(guard))
         inner = self._within(taken)
         taken = _then(taken, inner._exists(self.line.target))
@@ -81,13 +67,13 @@ class Turn:
         return self._within(self.is_taken())
 
     def _within(self, condition: Expr) -> "Turn":
-        return replace(self, path=_then(self.path, without_checks(condition)))
+        return replace(self, path=_then(self.path, tir.without_checks(condition)))
 
     def _value(self, term: Term) -> Expr:
         own = self.plan.types.of(term, self.in_subscript)
         held = held_as(own.dtype)
         if isinstance(term, Number):
-            return constant(term.value, held)
+            return tir.constant(term.value, held)
         if isinstance(term, Name):
             return self.indices[term.name] if self.line.is_index(term) else self._number(term, held)
         if isinstance(term, Element):
@@ -99,21 +85,25 @@ class Turn:
     def _number(self, term: Name, dtype: str) -> Expr:
         operand = self.plan.operands[term.name]
         if isinstance(operand, int | float):
-            return constant(operand, dtype)
+            return tir.constant(operand, dtype)
         value = operand.value if isinstance(operand, Tensor) else operand
         value = converted(value() if isinstance(value, te.Tensor) else value, dtype)
-        return formula("number", value) if isinstance(value, tirx.Var) else value  # not a loop's
+        return (
+            tir.formula("number", value) if isinstance(value, tirx.Var) else value
+        )  # not a loop's
 
     def _element(self, term: Element) -> Expr:
         subscripts = self._subscripts(term)
         value = self.arrays[term.name](*subscripts)
         # Under `skip` the whole turn is left out, but rules compute subscripts before they know.
         if self.plan.mode == "fill" or (self.plan.mode == "skip" and self.in_subscript):
-            return guarded(self._in_range(term, subscripts), value, constant(0, dtype_of(value)))
+            return tir.guarded(
+                self._in_range(term, subscripts), value, tir.constant(0, tir.dtype_of(value))
+            )
         # In a branch that is not taken, a position is 0, which only an empty axis lacks.
-        indices = (Position.of(x) for x in subscripts if is_call(x, POSITION))
-        has_room = all_of(x.length > 0 for x in indices if x.is_in_branch)
-        return guarded(has_room, value, constant(0, dtype_of(value)))
+        indices = (Position.of(x) for x in subscripts if tir.is_call(x, tir.POSITION))
+        has_room = tir.all_of(x.length > 0 for x in indices if x.is_in_branch)
+        return tir.guarded(has_room, value, tir.constant(0, tir.dtype_of(value)))
 
     def _subscripts(self, term: Element) -> list[Expr]:
         mode, inner = self.plan.mode, replace(self, in_subscript=True)
@@ -125,15 +115,15 @@ class Turn:
             if self.plan.is_trusted:
                 found = inner._trusted(index)
                 return (
-                    position(found, length, mode, _NAME, "")
+                    tir.position(found, length, mode, _NAME, "")
                     if isinstance(index, Element)
                     else found
                 )
             is_certain = mode in DROPPING_MODES or (term.name, axis, index) in self._certain
-            source = replace(inner, path=TRUE) if is_certain and not divides(index) else inner
+            source = replace(inner, path=tir.TRUE) if is_certain and not divides(index) else inner
             name = "" if mode in DROPPING_MODES else f"axis {axis} of {_escaped(term.name)}"
             return self._checked(
-                position(source._value(index), length, mode, _NAME, name), is_certain
+                tir.position(source._value(index), length, mode, _NAME, name), is_certain
             )
 
         return [subscript(axis, index) for axis, index in enumerate(term.subscripts)]
@@ -151,7 +141,7 @@ class Turn:
             return marker
         index = replace(index, when=self.runs)
         return (
-            index if is_certain or is_constant(self.path, 1) else index.only_if(self.path)
+            index if is_certain or tir.is_constant(self.path, 1) else index.only_if(self.path)
         ).marker()
 
     @cached_property
@@ -164,7 +154,7 @@ class Turn:
 
     def _in_range(self, term: Element, subscripts: list[Expr]) -> Expr:
         pairs = zip(term.subscripts, subscripts, strict=True)
-        return all_of(
+        return tir.all_of(
             y >= 0 for x, y in pairs if not self.line.is_index(x) and x not in self.resolved
         )
 
@@ -172,20 +162,20 @@ class Turn:
         """Under `skip`, whether all that it reads is in range. Under `fill`, whether it is."""
         mode = self.plan.mode
         if mode not in DROPPING_MODES or not self.line.looks_up(term):
-            return TRUE
+            return tir.TRUE
         if mode == "skip" and isinstance(term, Apply) and term.function in _CHOICES:
             condition, then, otherwise = as_choice(term)
             first = self._exists(condition)
             truth = self._within(first)._truth(condition)
             sides = (
-                self._within(_then(first, y))._exists(x) if x is not condition else TRUE
+                self._within(_then(first, y))._exists(x) if x is not condition else tir.TRUE
                 for x, y in ((then, truth), (otherwise, tirx.Not(truth)))
             )
             return _then(first, _choice(truth, *sides))
         if mode == "skip" and getattr(term, "function", "") == "exists":
-            return TRUE
+            return tir.TRUE
         inner = replace(self, in_subscript=self.in_subscript or isinstance(term, Element))
-        parts = all_of(map(inner._exists, children(term))) if mode == "skip" else TRUE
+        parts = tir.all_of(map(inner._exists, children(term))) if mode == "skip" else tir.TRUE
         if not isinstance(term, Element):
             return parts
         return tirx.all(parts, self._in_range(term, self._within(parts)._subscripts(term)))
@@ -204,7 +194,7 @@ class Turn:
             return self._chosen(term, held)
         values = list(map(self._value, arguments))
         # A negative number is below every uint64.
-        is_mixed = held == "uint64" and "int64" in map(dtype_of, values)
+        is_mixed = held == "uint64" and "int64" in map(tir.dtype_of, values)
         if function in COMPARISONS:
             if is_float(common):  # a number is first rounded to the array's type
                 values = [
@@ -223,9 +213,11 @@ class Turn:
         if is_float(held):
             return on_floats(function, *values)
         if function in ("floor_divide", "remainder") and not is_positive(values[1]):
-            is_zero = i64(without_checks(values[1]).equal(constant(0, held)))
-            is_zero = guarded(self.path, is_zero, i64(0))  # under `skip`, it may not be readable
-            check = self._checked(position(is_zero, 1, "strict", _NAME, DIVISOR), False)
+            is_zero = i64(tir.without_checks(values[1]).equal(tir.constant(0, held)))
+            is_zero = tir.guarded(
+                self.path, is_zero, i64(0)
+            )  # under `skip`, it may not be readable
+            check = self._checked(tir.position(is_zero, 1, "strict", _NAME, tir.DIVISOR), False)
             values[1] = values[1] | converted(check, held)
         return on_integers(function, *values)
 
@@ -241,7 +233,7 @@ class Turn:
         varies = set(walk(condition)).issuperset(map(Name, self.line.loops))
         is_lazy = is_checked and (self.plan.mode == "skip" or not varies)
         values = [
-            constant(side == 0, dtype)
+            tir.constant(side == 0, dtype)
             if x is condition and dtype == "bool"
             else converted((self if x is condition else turn)._value(x), dtype)
             for side, (turn, x) in enumerate(zip(turns, sides, strict=True))
@@ -260,12 +252,14 @@ class Turn:
 
 def _then(first: Expr, second: Expr) -> Expr:
     """Both conditions. The second is evaluated only where the first holds."""
-    return first if is_constant(second, 1) else guarded(first, second, FALSE)
+    return first if tir.is_constant(second, 1) else tir.guarded(first, second, tir.FALSE)
 
 
 def _choice(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    are_true = dtype_of(then) == "bool" and is_constant(then, 1) and is_constant(otherwise, 1)
-    return TRUE if are_true else tirx.if_then_else(condition, then, otherwise)
+    are_true = (
+        tir.dtype_of(then) == "bool" and tir.is_constant(then, 1) and tir.is_constant(otherwise, 1)
+    )
+    return tir.TRUE if are_true else tirx.if_then_else(condition, then, otherwise)
 
 
 def _escaped(name: str) -> str:

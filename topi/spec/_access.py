@@ -8,7 +8,7 @@ from ._tensors import Dim, Operand, Shape, is_one, shape_of
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Stride:
     """`start + step * c`, for the selection's coordinate `c` on `axis`. With no axis, `start`."""
 
     axis: int | None
@@ -30,11 +30,11 @@ class Lookup:
 class Unravel:
     """The coordinates on `rank` axes for a row-major position among them."""
 
-    flat: Step | Lookup
+    flat: Stride | Lookup
     rank: int
 
 
-Coordinate: TypeAlias = Step | Lookup | Unravel
+Coordinate: TypeAlias = Stride | Lookup | Unravel
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ class Selection:
         array, selection = list(shape_of(self.access.operand)), list(self.shape)
         axis = 0
         for coordinate in self.access.coordinates:
-            if isinstance(coordinate, Step) and coordinate.whole and coordinate.axis is not None:
+            if isinstance(coordinate, Stride) and coordinate.whole and coordinate.axis is not None:
                 array[axis] = selection[coordinate.axis] = 1
             axis += coordinate.rank if isinstance(coordinate, Unravel) else 1
         return tuple(array), tuple(selection)
@@ -97,13 +97,13 @@ def aligned(operand: Operand, axes: Sequence[int]) -> Access:
     shape = shape_of(operand)
     padded = [None] * (len(shape) - len(axes)) + list(axes)
     pairs = zip(padded[len(padded) - len(shape) :], shape, strict=True)
-    return Access(operand, tuple(Step(None if is_one(dim) else axis) for axis, dim in pairs))
+    return Access(operand, tuple(Stride(None if is_one(dim) else axis) for axis, dim in pairs))
 
 
 def flattened(operand: Operand, axis: int | None) -> Access:
     """The elements of `operand` in row-major order, along one axis of the selection."""
-    return Access(operand, (Unravel(Step(axis), len(shape_of(operand))),))
+    return Access(operand, (Unravel(Stride(axis), len(shape_of(operand))),))
 
 
-def whole(axes: range) -> list[Step]:
-    return [Step(axis, whole=True) for axis in axes]
+def whole(axes: range) -> list[Stride]:
+    return [Stride(axis, whole=True) for axis in axes]

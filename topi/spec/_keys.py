@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._access import Access, Coordinate, Lookup, Selection, Selector, Step, Unravel, aligned
+from ._access import Access, Coordinate, Lookup, Selection, Selector, Stride, Unravel, aligned
 from ._checks import Checks
 from ._tensors import Dim, Shape, Tensor, is_integer
 
@@ -136,10 +136,10 @@ def keyed(
         elif isinstance(part, slice):
             is_whole = part.start is part.stop is None and part.step in (None, 1)
             start, step, count = (0, 1, shape[axis]) if is_whole else check.span(part, shape[axis])
-            coordinates.append(Step(len(selection), start, step, is_whole))
+            coordinates.append(Stride(len(selection), start, step, is_whole))
             selection.append(count)
         elif is_mask(part):
-            steps = tuple(map(Step, range(len(selection), len(selection) + len(part.shape))))
+            steps = tuple(map(Stride, range(len(selection), len(selection) + len(part.shape))))
             masks.append(Access(part, steps))
             coordinates += steps
             selection += shape[axis : axis + len(steps)]
@@ -163,7 +163,7 @@ def _indexed(part: Any, axis: int, shape: Shape, block_axes: range, mode: str) -
         lookup = Lookup(aligned(part.positions, block_axes), "fast", "a mask")
         return Unravel(lookup, axes_taken(part))
     if isinstance(part, int) and isinstance(length := shape[axis], int):
-        return Step(None, part % length)
+        return Stride(None, part % length)
     index = aligned(part, block_axes) if isinstance(part, Tensor) else part
     return Lookup(index, mode, f"axis {axis}")
 

@@ -1,6 +1,6 @@
 """Any read or write, restated as `gather` or `scatter` on whole tensors."""
 
-from ._access import Access, Selection, Step, Unravel
+from ._access import Access, Selection, Stride, Unravel
 from ._algebra import Algebra, T
 from ._checks import DROPPING_MODES
 from ._plans import Write
@@ -73,9 +73,9 @@ def collect(ops: Algebra[T], share: T, access: Access, shape: Shape) -> T:
     return ops.reshape(ops.sum_to(share, shape, _used_shape(access, shape)), own)
 
 
-def _steps(access: Access) -> list[Step]:
+def _steps(access: Access) -> list[Stride]:
     inner = (x.flat if isinstance(x, Unravel) else x for x in access.coordinates)
-    return [x for x in inner if isinstance(x, Step) and x.axis is not None]
+    return [x for x in inner if isinstance(x, Stride) and x.axis is not None]
 
 
 def _used_shape(access: Access, shape: Shape) -> Shape:
@@ -86,5 +86,5 @@ def _used_shape(access: Access, shape: Shape) -> Shape:
 
 def _may_exceed(access: Access, shape: Shape) -> bool:
     """Whether the operand goes axis by axis with the selection, and so may be the longer."""
-    in_step = all(isinstance(x, Step) for x in access.coordinates)
+    in_step = all(isinstance(x, Stride) for x in access.coordinates)
     return in_step and len(_steps(access)) == len(access.coordinates) == len(shape) > 0

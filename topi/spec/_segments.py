@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from . import _selections
-from ._access import Access, Lookup, Step, aligned, whole
+from ._access import Access, Lookup, Stride, aligned, whole
 from ._checks import Checks
 from ._operator import (
     Data,
@@ -248,7 +248,7 @@ def gather_reduce(
         shape = check.values("weights", weights, table.dtype)
         message = f"weights {shape} must match the leading axes of {(edges, *row)}"
         check.same_shapes(shape, (edges, *row)[: len(shape) or 1], message)
-        scale = Access(weights, tuple(map(Step, range(len(shape)))))
+        scale = Access(weights, tuple(map(Stride, range(len(shape)))))
     return GatherReduce(
         result,
         _selections.along(check, result, mode, segments, 0),
@@ -323,7 +323,7 @@ def _segmented(
     return SegmentReduce(
         result,
         _selections.along(check, result, check.mode(mode), segments, axis),
-        Access(values, tuple(map(Step, range(len(shape))))),
+        Access(values, tuple(map(Stride, range(len(shape))))),
         reduction,
         include_self=reduction in ("add", "mul"),
         initial=int(reduction == "mul"),

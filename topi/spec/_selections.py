@@ -10,7 +10,7 @@ from ._access import (
     Lookup,
     Selection,
     Selector,
-    Step,
+    Stride,
     Unravel,
     aligned,
     flattened,
@@ -50,7 +50,7 @@ def along(
     selection = (*shape[:axis], *index_shape[batch_dims:], *shape[axis + 1 :])
     end = axis + len(index_shape) - batch_dims
     coordinates: tuple[Coordinate, ...] = (
-        *map(Step, range(batch_dims)),
+        *map(Stride, range(batch_dims)),
         *whole(range(batch_dims, axis)),
         Lookup(aligned(indices, [*range(batch_dims), *range(axis, end)]), mode, f"axis {axis}"),
         *whole(range(end, len(selection))),
@@ -93,7 +93,7 @@ def elements(
             check.at_most(dim, limit, f"of {both}, indices is the longer on axis {other}")
     lookup = Lookup(aligned(indices, range(len(shape))), mode, f"axis {axis}")
     coordinates = tuple(
-        lookup if other == axis else Step(None if broadcast and is_one(dim) else other)
+        lookup if other == axis else Stride(None if broadcast and is_one(dim) else other)
         for other, dim in enumerate(shape)
     )
     recipe = Selector("elements", (axis, int(broadcast)))
@@ -116,11 +116,11 @@ def points(
         raise check.error(ValueError, f"{message}, with {both}")
     check.same_shapes(lead[:batch_dims], shape[:batch_dims], f"{both} differ in their batch axes")
     selection = (*lead, *shape[batch_dims + depth :])
-    point = tuple(map(Step, range(len(lead))))
+    point = tuple(map(Stride, range(len(lead))))
     coordinates: tuple[Coordinate, ...] = (
         *point[:batch_dims],
         *(
-            Lookup(Access(indices, (*point, Step(None, k))), mode, f"axis {batch_dims + k}")
+            Lookup(Access(indices, (*point, Stride(None, k))), mode, f"axis {batch_dims + k}")
             for k in range(depth)
         ),
         *whole(range(len(lead), len(selection))),
@@ -145,12 +145,12 @@ def batched(
 
     def lifted(x: Any) -> Any:
         if isinstance(x, Access):
-            return Access(whole_of[x.operand], (Step(0), *map(lifted, x.coordinates)))
+            return Access(whole_of[x.operand], (Stride(0), *map(lifted, x.coordinates)))
         if isinstance(x, Lookup):
             return replace(x, index=lifted(x.index))
         if isinstance(x, Unravel):
             return replace(x, flat=lifted(x.flat))
-        return replace(x, axis=x.axis + 1) if isinstance(x, Step) and x.axis is not None else x
+        return replace(x, axis=x.axis + 1) if isinstance(x, Stride) and x.axis is not None else x
 
     one = select_again(check, example(a), mode, recipe, list(map(example, indices)))
     shape, masks = (a.shape[0], *one.shape), tuple(map(lifted, one.masks))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ._access import Access, Step
+from ._access import Access, Stride
 from ._masks import MaskedRead
 from ._plans import Plan, Read, Write
 from ._tensors import Operand, Tensor
@@ -21,7 +21,7 @@ def with_words(plan: Plan, count: int) -> Plan:
     selection = plan.selection
 
     def each_word(access: Access) -> Access:
-        along_words = Step(len(selection.shape), whole=True)
+        along_words = Stride(len(selection.shape), whole=True)
         return Access(longer(access.operand), (*access.coordinates, along_words))
 
     rows = replace(selection, shape=(*selection.shape, count), access=each_word(selection.access))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from . import _selections
-from ._access import Access, Selection, Selector, Step, aligned, flattened
+from ._access import Access, Selection, Selector, Stride, aligned, flattened
 from ._checks import Checks
 from ._keys import decode_key, is_mask, keyed
 from ._operator import Data, IndexList, Indices, Operator, Points, Values
@@ -182,7 +182,7 @@ def _reducing(
 
 
 def _in_step(values: Operand) -> Access:
-    return Access(values, tuple(map(Step, range(len(shape_of(values))))))
+    return Access(values, tuple(map(Stride, range(len(shape_of(values))))))
 
 
 def _broadcast(check: Checks, values: Operand, selection: Selection) -> Access:

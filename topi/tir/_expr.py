@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ..spec import Dim, is_float
-from ._types import Buffer, Call, Expr, Var
+from ._types import Buffer, CallExpr, Expr, Var
 
 Root = TypeVar("Root")  # a node, or a list of them
 
@@ -115,15 +115,15 @@ def uses(root: object, var: Expr | Buffer) -> bool:
     return any(var.same_as(found) for found in collect(root, tirx.Var))
 
 
-def is_call(expr: object, name: str) -> TypeGuard[Call]:
+def is_call(expr: object, name: str) -> TypeGuard[CallExpr]:
     return isinstance(expr, tvm.ir.Call) and getattr(expr.op, "name", None) == name
 
 
-def calls(root: object, name: str) -> list[Call]:
+def calls(root: object, name: str) -> list[CallExpr]:
     return distinct(call for call in collect(root, tvm.ir.Call) if is_call(call, name))
 
 
-def rewrite_calls(root: Root, name: str, replace: Callable[[Call], Expr]) -> Root:
+def rewrite_calls(root: Root, name: str, replace: Callable[[CallExpr], Expr]) -> Root:
     return rewrite(root, tvm.ir.Call, lambda call: replace(call) if is_call(call, name) else call)
 
 

@@ -32,7 +32,7 @@ from ._expr import (
     variable,
 )
 from ._markers import POSITION, Position
-from ._types import Call, Expr
+from ._types import CallExpr, Expr
 from ._wrapping import wrapping
 
 FORMULA = "takeput.formula"
@@ -69,7 +69,7 @@ def with_choices_hidden(root: Root) -> Root:
 
 
 def with_choices_shown(root: Root) -> Root:
-    def shown(call: Call) -> Expr:
+    def shown(call: CallExpr) -> Expr:
         name, *arguments = call.args
         return _CHOICES[name.value](*arguments) if name.value in _CHOICES else call
 
@@ -80,7 +80,7 @@ def has_formula(root: object) -> bool:
     return any(is_call(x, FORMULA) for x in collect(root, tvm.ir.Call))
 
 
-def repeats_arguments(call: Call) -> bool:
+def repeats_arguments(call: CallExpr) -> bool:
     if not is_call(call, FORMULA):
         return False
     name = call.args[0].value
@@ -89,7 +89,7 @@ def repeats_arguments(call: Call) -> bool:
     )
 
 
-def expanded(call: Call) -> Expr:
+def expanded(call: CallExpr) -> Expr:
     """As one expression, for a function that has no schedule."""
     bound = []
 
@@ -103,7 +103,7 @@ def expanded(call: Call) -> Expr:
     return reduce(lambda body, pair: tirx.Let(*pair, body), reversed(bound), result)
 
 
-def written_out(call: Call, arguments: Sequence[Expr], let: Let, rounded: Let) -> Expr:
+def written_out(call: CallExpr, arguments: Sequence[Expr], let: Let, rounded: Let) -> Expr:
     """The formula of `call` on these `arguments`. `let` names a value that is used twice.
 
     `rounded` is given each product of floats.
@@ -138,7 +138,7 @@ def without_checks(root: Root) -> Root:
             has_room, rewrite_calls(load, POSITION, resolved), constant(0, dtype_of(load))
         )
 
-    def resolved(call: Call) -> Expr:
+    def resolved(call: CallExpr) -> Expr:
         index = Position.of(call)
         return formula(_RESOLVED + index.mode, index.raw, index.length, dtype="int64")
 

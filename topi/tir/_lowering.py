@@ -7,7 +7,7 @@ from ._expr import TRUE, is_constant
 from ._failure import then, throw
 from ._formulas import FORMULA, expanded
 from ._markers import POSITION, REQUIRE, Position, Requirement
-from ._types import Call, Expr
+from ._types import CallExpr, Expr
 
 
 def _or_raise(check: Position | Requirement, result: Expr) -> Expr:
@@ -15,13 +15,13 @@ def _or_raise(check: Position | Requirement, result: Expr) -> Expr:
     return tirx.if_then_else(check.valid(), result, raising)
 
 
-def _lower_on_host(call: Call) -> Expr:
+def _lower_on_host(call: CallExpr) -> Expr:
     if call.op.name == REQUIRE:
         return _or_raise(Requirement.of(call), TRUE)
     return _or_raise(Position.of(call), Position.of(call).resolved())
 
 
-def _lower_on_device(call: Call) -> Expr:
+def _lower_on_device(call: CallExpr) -> Expr:
     if call.op.name == POSITION:
         index = Position.of(call)
         if is_constant(index.valid(), 1):

@@ -29,7 +29,7 @@ from ._expr import (
     unsigned,
 )
 from ._failure import Failure
-from ._types import Call, Expr
+from ._types import CallExpr, Expr
 
 TRUSTED = "trusted"  # `raise` without its check: what `check_indices=False` turns it into
 POSITION = "takeput.position"
@@ -54,11 +54,11 @@ class Position:
     when: Expr | None = None
 
     @staticmethod
-    def of(call: Call) -> "Position":
+    def of(call: CallExpr) -> "Position":
         raw, length, mode, operator, axis, *when = call.args
         return Position(raw, length, str(mode.value), str(operator.value), str(axis.value), *when)
 
-    def marker(self) -> Call:
+    def marker(self) -> CallExpr:
         words = (StringImm(word) for word in (self.mode, self.operator, self.axis))
         when = () if self.when is None else (self.when,)
         return tirx.call_intrin("int64", POSITION, self.raw, self.length, *words, *when)
@@ -165,7 +165,7 @@ class Requirement:
     template: str
 
     @staticmethod
-    def of(call: Call) -> "Requirement":
+    def of(call: CallExpr) -> "Requirement":
         value, low, high, template = call.args
         return Requirement(value, low, high, str(template.value))
 
@@ -181,7 +181,7 @@ class Requirement:
         return Failure("ValueError", self.template, (self.value, self.low, self.high))
 
 
-def position(index: Expr | int, length: Dim, mode: str, operator: str, axis: str) -> Call:
+def position(index: Expr | int, length: Dim, mode: str, operator: str, axis: str) -> CallExpr:
     """Where `index` lands on an axis. It is widened before any arithmetic."""
     raw = index if not isinstance(index, int) and dtype_of(index) == "uint64" else i64(index)
     return Position(raw, i64(length), mode, operator, axis).marker()

@@ -8,11 +8,11 @@ from ..spec import Dim
 Number: TypeAlias = "Dim | float"
 
 
-class Node(Protocol):
+class TirNode(Protocol):
     def same_as(self, other: object, /) -> bool: ...
 
 
-class Expr(Node, Protocol):
+class Expr(TirNode, Protocol):
     """A scalar or vector value."""
 
     @property
@@ -47,7 +47,7 @@ class Var(Expr, Protocol):
     def name(self) -> str: ...
 
 
-class Call(Expr, Protocol):
+class CallExpr(Expr, Protocol):
     @property
     def op(self) -> Any: ...
     @property
@@ -70,7 +70,7 @@ class Binary(Expr, Protocol):
     def b(self) -> Expr: ...
 
 
-class Buffer(Node, Protocol):
+class Buffer(TirNode, Protocol):
     @property
     def name(self) -> str: ...
     @property
@@ -78,7 +78,7 @@ class Buffer(Node, Protocol):
     def __getitem__(self, index: Dim | tuple[Expr, ...], /) -> Load: ...
 
 
-class Stmt(Node, Protocol):
+class Stmt(TirNode, Protocol):
     @property
     def span(self) -> Any: ...
 

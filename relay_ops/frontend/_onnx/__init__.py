@@ -5,7 +5,7 @@ import contextlib
 import onnx
 import tvm
 
-from . import (  # noqa: F401  (converters)
+from . import (
     _control,
     _indexing,
     _normalizations,

@@ -13,7 +13,7 @@ from topi.tir import Coords, Expr, i64
 
 from ... import _operators as ours
 from .._tensors import select
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import apply
 from ._scopes import Scope, Subgraph
 from ._terms import DEFAULTS, Hole, Outside, Term, match_all, op, results_of
@@ -54,14 +54,14 @@ def _scripted_bags() -> dict[str, Term]:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowSequence:
     """A sequence of rows whose number is dynamic, and which can only be joined."""
 
     joined: Value
 
 
 def as_bags(
-    graph: Graph, trips: Value, condition: Value, carried: Sequence[Value], body: Subgraph
+    graph: OnnxGraph, trips: Value, condition: Value, carried: Sequence[Value], body: Subgraph
 ) -> tuple[Value, ...] | None:
     if not any(node.op_type == "Slice" for node in body.proto.node):
         return None
@@ -89,7 +89,7 @@ def _values(found: dict[str, Outside] | None) -> dict[str, Value]:
     return {name: x.value for name, x in (found or {}).items()}
 
 
-def _traced(graph: Graph, trips: Value, results: Sequence[Any]) -> tuple[Value] | None:
+def _traced(graph: OnnxGraph, trips: Value, results: Sequence[Any]) -> tuple[Value] | None:
     for reduce, pattern in _traced_bags().items():
         if found := _values(match_all([True, pattern], results, {})):
             (count,), starts, ends = (
@@ -113,8 +113,8 @@ def _traced(graph: Graph, trips: Value, results: Sequence[Any]) -> tuple[Value] 
 
 
 def _scripted(
-    graph: Graph, condition: Value, results: Sequence[Any], scope: Scope
-) -> tuple[Value, Rows] | None:
+    graph: OnnxGraph, condition: Value, results: Sequence[Any], scope: Scope
+) -> tuple[Value, RowSequence] | None:
     following = op("Add", _TURN, 1)
     for reduce, pattern in _scripted_bags().items():
         holes = match_all([op("Less", following, Hole("bags")), following, pattern], results, {})
@@ -133,11 +133,11 @@ def _scripted(
                 graph.require_between(end, rows, rows, "the last bag does not end at the last row")
             table, ids, weights = _lookup(graph, scope, holes["rows"].name, reduce)
             bags = _bags(graph, table, ids, graph.checked(offsets), reduce, weights)
-            return found["bags"], Rows(bags)
+            return found["bags"], RowSequence(bags)
     return None
 
 
-def _offsets(graph: Graph, starts: Value, count: Dim, ends: Value = None) -> Value:
+def _offsets(graph: OnnxGraph, starts: Value, count: Dim, ends: Value = None) -> Value:
     """Where each bag starts, and where the last one ends. Each must end where the next starts."""
     graph.require_between(
         i64(count) + 1, 0, shape_of(starts)[0], "there are more bags than offsets"
@@ -155,14 +155,14 @@ def _offsets(graph: Graph, starts: Value, count: Dim, ends: Value = None) -> Val
 
 
 def _bags(
-    graph: Graph, table: Value, ids: Value, offsets: Value, reduce: str, weights: Value
+    graph: OnnxGraph, table: Value, ids: Value, offsets: Value, reduce: str, weights: Value
 ) -> Value:
     weights = None if weights is None else graph.tensor(weights)
     operands = graph.tensor(table), graph.tensor(ids), offsets, reduce, weights
     return graph.emit(ours.embedding_bag(*operands, include_last_offset=True, keep_dtype=True))
 
 
-def _lookup(graph: Graph, scope: Scope, rows: str, reduce: str) -> tuple[Value, Value, Value]:
+def _lookup(graph: OnnxGraph, scope: Scope, rows: str, reduce: str) -> tuple[Value, Value, Value]:
     """The table, ids and weights that the rows were made from, so that they are never written."""
 
     def made_by(name: str, operator: str) -> Sequence[str]:

@@ -10,8 +10,8 @@ from tvm import relax
 
 from topi import tir
 
-from ._bags import Rows, as_bags
-from ._graph import Graph
+from ._bags import RowSequence, as_bags
+from ._graph import OnnxGraph
 from ._registry import Use, apply, converts
 from ._scopes import Subgraph
 from ._shapes import pieces, reshaped, stacked
@@ -31,7 +31,7 @@ _MAX_UNROLLED = 32  # each turn has kernels of its own to compile
 
 @converts("If")
 def _if(
-    graph: Graph, condition: Value, then_branch: Subgraph, else_branch: Subgraph
+    graph: OnnxGraph, condition: Value, then_branch: Subgraph, else_branch: Subgraph
 ) -> tuple[Value, ...]:
     if is_constant(condition):
         return (then_branch if graph.entry(condition) else else_branch)()
@@ -63,7 +63,7 @@ def _common_type(first: Value, second: Value) -> relax.TensorType:
 
 @converts("Loop")
 def _loop(
-    graph: Graph, trips: Value, condition: Value, *carried: Value, body: Subgraph
+    graph: OnnxGraph, trips: Value, condition: Value, *carried: Value, body: Subgraph
 ) -> tuple[Value, ...]:
     if (bags := as_bags(graph, trips, condition, carried, body)) is not None:
         return bags
@@ -86,7 +86,7 @@ def _loop(
 
 @converts("Scan")
 def _scan(
-    graph: Graph,
+    graph: OnnxGraph,
     *inputs: Value,
     use: Use,
     body: Subgraph,
@@ -119,7 +119,7 @@ def _scan(
 
 
 def _scanned(
-    graph: Graph,
+    graph: OnnxGraph,
     steps: Sequence[Sequence[Value]],
     count: int,
     axes: Sequence[int] = (),
@@ -132,17 +132,17 @@ def _scanned(
 
 
 @converts("SequenceEmpty")
-def _sequence_empty(graph: Graph, dtype: int = 1) -> Value:
+def _sequence_empty(graph: OnnxGraph, dtype: int = 1) -> Value:
     return []
 
 
 @converts("SequenceConstruct")
-def _sequence_construct(graph: Graph, *tensors: Value) -> Value:
+def _sequence_construct(graph: OnnxGraph, *tensors: Value) -> Value:
     return list(tensors)
 
 
 @converts("SequenceLength")
-def _sequence_length(graph: Graph, sequence: list[Value]) -> Value:
+def _sequence_length(graph: OnnxGraph, sequence: list[Value]) -> Value:
     return np.array(len(_listed(sequence)))
 
 
@@ -160,26 +160,26 @@ def _position(position: Value, sequence: list[Value], extra: int = 0) -> int:
 
 
 @converts("SequenceAt")
-def _sequence_at(graph: Graph, sequence: list[Value], position: Value) -> Value:
+def _sequence_at(graph: OnnxGraph, sequence: list[Value], position: Value) -> Value:
     return sequence[_position(position, sequence)]
 
 
 @converts("SequenceInsert")
 def _sequence_insert(
-    graph: Graph, sequence: list[Value], x: Value, position: Value = None
+    graph: OnnxGraph, sequence: list[Value], x: Value, position: Value = None
 ) -> Value:
     place = _position(len(_listed(sequence)) if position is None else position, sequence, extra=1)
     return [*sequence[:place], x, *sequence[place:]]
 
 
 @converts("SequenceErase")
-def _sequence_erase(graph: Graph, sequence: list[Value], position: Value = None) -> Value:
+def _sequence_erase(graph: OnnxGraph, sequence: list[Value], position: Value = None) -> Value:
     return replaced(sequence, _position(-1 if position is None else position, sequence))
 
 
 @converts("ConcatFromSequence")
-def _concat_from_sequence(graph: Graph, sequence: Value, axis: int, new_axis: int = 0) -> Value:
-    if isinstance(sequence, Rows) and (axis, new_axis) == (0, 0):
+def _concat_from_sequence(graph: OnnxGraph, sequence: Value, axis: int, new_axis: int = 0) -> Value:
+    if isinstance(sequence, RowSequence) and (axis, new_axis) == (0, 0):
         return sequence.joined
     parts = _listed(sequence)
     return stacked(graph, parts, axis) if new_axis else apply(graph, "Concat", *parts, axis=axis)
@@ -187,7 +187,7 @@ def _concat_from_sequence(graph: Graph, sequence: Value, axis: int, new_axis: in
 
 @converts("SplitToSequence")
 def _split_to_sequence(
-    graph: Graph, x: Value, split: Value = None, axis: int = 0, keepdims: int = 1
+    graph: OnnxGraph, x: Value, split: Value = None, axis: int = 0, keepdims: int = 1
 ) -> Value:
     axis, own = axis_in(axis, rank_of(x)), shape_of(x)
     if split is not None and rank_of(split):
@@ -201,17 +201,17 @@ def _split_to_sequence(
 
 
 @converts("Optional")
-def _optional(graph: Graph, x: Value = None, type: Any = None) -> Value:
+def _optional(graph: OnnxGraph, x: Value = None, type: Any = None) -> Value:
     return x
 
 
 @converts("OptionalHasElement")
-def _optional_has_element(graph: Graph, x: Value = None) -> Value:
+def _optional_has_element(graph: OnnxGraph, x: Value = None) -> Value:
     return np.array(x is not None)
 
 
 @converts("OptionalGetElement")
-def _optional_get_element(graph: Graph, x: Value) -> Value:
+def _optional_get_element(graph: OnnxGraph, x: Value) -> Value:
     if x is None:
         raise ValueError("the optional is empty")
     return x

@@ -14,7 +14,7 @@ from topi.tir import Expr, constant
 
 from .. import _tensors as tensors
 from .._tensors import FORMULAS, is_nan, is_true, narrowed, select, wide_type
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import apply, converts
 from ._values import (
     MAX_SYMBOLIC_SIZE,
@@ -31,7 +31,7 @@ from ._values import (
 _TRAINING = "training mode is not supported"
 
 
-def mapped(graph: Graph, scalar: Callable[..., Expr], *operands: Value) -> Value:
+def mapped(graph: OnnxGraph, scalar: Callable[..., Expr], *operands: Value) -> Value:
     shape: Any = graph.broadcast([shape_of(x) for x in operands])
     readers = [graph.reader(x, shape) for x in operands]
     if (
@@ -152,7 +152,7 @@ _GRAPH_OPERATORS = {
 }
 
 
-def _convert(name: str, scalar: Callable[..., Expr], graph: Graph, *operands: Value) -> Value:
+def _convert(name: str, scalar: Callable[..., Expr], graph: OnnxGraph, *operands: Value) -> Value:
     if name not in _GRAPH_OPERATORS or dtype_of(operands[0]) not in ("float32", "float64"):
         return mapped(graph, scalar, *operands)
     return graph.emit(_GRAPH_OPERATORS[name](*graph.aligned(operands)[0]))
@@ -163,7 +163,7 @@ for _name, _scalar in _SCALARS.items():
 
 
 def _division(
-    graph: Graph, name: str, on_lengths: Callable[..., Expr], a: Value, b: Value
+    graph: OnnxGraph, name: str, on_lengths: Callable[..., Expr], a: Value, b: Value
 ) -> Value:
     def scalar(x: Expr, y: Expr) -> Expr:
         if is_small(a) and is_known(a) and is_known(b) and graph.proves(tirx.all(x >= 0, y > 0)):
@@ -174,14 +174,14 @@ def _division(
 
 
 @converts("Div")
-def _div(graph: Graph, a: Value, b: Value) -> Value:
+def _div(graph: OnnxGraph, a: Value, b: Value) -> Value:
     if is_float(dtype_of(a)):
         return _convert("Div", _in_wide(operator.truediv), graph, a, b)
     return _division(graph, "truncate_divide", operator.floordiv, a, b)
 
 
 @converts("Mod")
-def _mod(graph: Graph, a: Value, b: Value, fmod: int = 0) -> Value:
+def _mod(graph: OnnxGraph, a: Value, b: Value, fmod: int = 0) -> Value:
     if fmod or not is_float(dtype_of(a)):
         return _division(graph, "fmod" if fmod else "remainder", operator.mod, a, b)
     # A zero has the divisor's sign too.
@@ -191,7 +191,7 @@ def _mod(graph: Graph, a: Value, b: Value, fmod: int = 0) -> Value:
 
 
 @converts("Pow")
-def _pow(graph: Graph, base: Value, exponent: Value) -> Value:
+def _pow(graph: OnnxGraph, base: Value, exponent: Value) -> Value:
     if is_float(dtype_of(base)) or is_float(dtype_of(exponent)):
         return mapped(graph, _power, base, exponent)
     power = tensors.integer_power(graph, *(cast(graph, x, "int64") for x in (base, exponent)))
@@ -199,24 +199,26 @@ def _pow(graph: Graph, base: Value, exponent: Value) -> Value:
 
 
 @converts("BitShift")
-def _bit_shift(graph: Graph, x: Value, y: Value, direction: str) -> Value:
+def _bit_shift(graph: OnnxGraph, x: Value, y: Value, direction: str) -> Value:
     return mapped(graph, _in_wide(FORMULAS[f"{direction.lower()}_shift"]), x, y)
 
 
 @converts("Cast")
-def _cast_to(graph: Graph, x: Value, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def _cast_to(
+    graph: OnnxGraph, x: Value, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Value:
     """The last two concern only 8-bit floats, which are refused."""
     return cast(graph, x, dtype_named(to))
 
 
 @converts("CastLike")
 def _cast_like(
-    graph: Graph, x: Value, like: Value, saturate: int = 1, round_mode: str = "up"
+    graph: OnnxGraph, x: Value, like: Value, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
     return cast(graph, x, dtype_of(like))
 
 
-def cast(graph: Graph, x: Value, dtype: str) -> Value:
+def cast(graph: OnnxGraph, x: Value, dtype: str) -> Value:
     if dtype_of(x) == dtype:
         return x
     if is_constant(x) and _is_defined(x, dtype):
@@ -234,14 +236,14 @@ def _is_defined(x: np.ndarray, dtype: str) -> bool:
 
 
 @converts("BitCast")
-def _bit_cast(graph: Graph, x: Value, to: int) -> Value:
+def _bit_cast(graph: OnnxGraph, x: Value, to: int) -> Value:
     if "bool" in (dtype_of(x), dtype_named(to)):
         raise NotImplementedError("the bits of a bool cannot be reinterpreted")
     return mapped(graph, partial(tirx.reinterpret, dtype_named(to)), x)
 
 
 @converts("Clip")
-def _clip(graph: Graph, x: Value, min: Value = None, max: Value = None) -> Value:
+def _clip(graph: OnnxGraph, x: Value, min: Value = None, max: Value = None) -> Value:
     for name, bound in ("Max", min), ("Min", max):
         if bound is not None:
             x = apply(
@@ -251,14 +253,16 @@ def _clip(graph: Graph, x: Value, min: Value = None, max: Value = None) -> Value
 
 
 @converts("IsInf")
-def _is_inf(graph: Graph, x: Value, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def _is_inf(
+    graph: OnnxGraph, x: Value, detect_negative: int = 1, detect_positive: int = 1
+) -> Value:
     wanted = [-np.inf] * bool(detect_negative) + [np.inf] * bool(detect_positive)
     return mapped(graph, lambda y: tir.any_of(y.equal(number(z, y)) for z in wanted), x)
 
 
 @converts("Dropout")
 def _dropout(
-    graph: Graph, x: Value, ratio: Value = 0.5, training_mode: Value = None, seed: int = 0
+    graph: OnnxGraph, x: Value, ratio: Value = 0.5, training_mode: Value = None, seed: int = 0
 ) -> tuple[Value, Value]:
     if training_mode is not None:
         share = graph.entry(0.5 if ratio is None else ratio)

@@ -20,7 +20,7 @@ from .._tensors import pick
 from ._values import Value, dtype_of, is_constant, is_known, is_symbolic, shape_of, supported
 
 
-class Graph(tensors.Graph):
+class OnnxGraph(tensors.Graph):
     stretches = True
     lengths_differ = "two lengths that must agree differ ({}, not {})"
 

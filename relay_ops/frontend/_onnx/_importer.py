@@ -13,7 +13,7 @@ from topi.tir import variable
 
 from ..._signature import DEFAULTS, OUTPUT_NAMES
 from ._failures import explained
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._quantized_gather import with_fused_gathers
 from ._registry import CONVERTERS, Use, convert
 from ._scopes import Scope, Subgraph
@@ -34,7 +34,7 @@ _PREFIX = "from_onnx: "
 
 class Importer:
     def __init__(self, model: onnx.ModelProto) -> None:
-        self._model, self._graph = model, Graph()
+        self._model, self._graph = model, OnnxGraph()
         self._functions = {(x.domain, x.name, x.overload): x for x in model.functions}
         self._calling: list[Any] = []
 

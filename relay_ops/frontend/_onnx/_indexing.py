@@ -14,14 +14,14 @@ from ..._scans import running, top
 from .. import _tensors as tensors
 from .._tensors import pick, select
 from ._elementwise import cast
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import apply, converts
 from ._shapes import FIRST, reshaped, strided
 from ._values import Value, axis_in, dtype_of, is_constant, rank_of, replaced, shape_of
 
 
 @converts("Gather", moves=FIRST)
-def _gather(graph: Graph, data: Value, indices: Value, axis: int = 0) -> Value:
+def _gather(graph: OnnxGraph, data: Value, indices: Value, axis: int = 0) -> Value:
     if is_constant(indices) and not indices.ndim:  # a row that is known to exist needs no check
         axis = axis_in(axis, rank_of(data))
         if graph.proves(i64(shape_of(data)[axis]) > max(indices.item(), ~indices.item())):
@@ -30,18 +30,18 @@ def _gather(graph: Graph, data: Value, indices: Value, axis: int = 0) -> Value:
 
 
 @converts("GatherElements")
-def _gather_elements(graph: Graph, data: Value, indices: Value, axis: int = 0) -> Value:
+def _gather_elements(graph: OnnxGraph, data: Value, indices: Value, axis: int = 0) -> Value:
     return graph.op(ours.gather_elements, data, graph.tensor(indices), axis)
 
 
 @converts("GatherND", moves=FIRST)
-def _gather_nd(graph: Graph, data: Value, indices: Value, batch_dims: int = 0) -> Value:
+def _gather_nd(graph: OnnxGraph, data: Value, indices: Value, batch_dims: int = 0) -> Value:
     return graph.op(ours.gather_nd, data, graph.tensor(indices), batch_dims)
 
 
 @converts("Scatter", "ScatterElements")
 def _scatter_elements(
-    graph: Graph,
+    graph: OnnxGraph,
     data: Value,
     indices: Value,
     updates: Value,
@@ -56,7 +56,7 @@ def _scatter_elements(
 
 @converts("ScatterND")
 def _scatter_nd(
-    graph: Graph, data: Value, indices: Value, updates: Value, reduction: str = "none"
+    graph: OnnxGraph, data: Value, indices: Value, updates: Value, reduction: str = "none"
 ) -> Value:
     operands = graph.tensor(indices), graph.tensor(updates)
     return graph.op(ours.scatter_nd, data, *operands, reduction.replace("none", "update"))
@@ -64,7 +64,7 @@ def _scatter_nd(
 
 @converts("TensorScatter")
 def _tensor_scatter(
-    graph: Graph,
+    graph: OnnxGraph,
     cache: Value,
     update: Value,
     starts: Value = None,
@@ -88,7 +88,7 @@ def _tensor_scatter(
 
 @converts("ReverseSequence")
 def _reverse_sequence(
-    graph: Graph, x: Value, lengths: Value, batch_axis: int = 1, time_axis: int = 0
+    graph: OnnxGraph, x: Value, lengths: Value, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
     own = shape_of(x)
     if {batch_axis, time_axis} != {0, 1} or len(own) < 2:
@@ -105,12 +105,12 @@ def _reverse_sequence(
 
 
 @converts("NonZero")
-def _non_zero(graph: Graph, x: Value) -> Value:
+def _non_zero(graph: OnnxGraph, x: Value) -> Value:
     return tensors.nonzero(graph, graph.tensor(cast(graph, x, "bool")), 0)
 
 
 @converts("Compress")
-def _compress(graph: Graph, x: Value, condition: Value, axis: int | None = None) -> Value:
+def _compress(graph: OnnxGraph, x: Value, condition: Value, axis: int | None = None) -> Value:
     if axis is None:
         x, axis = reshaped(graph, x, [product(shape_of(x))]), 0
     return apply(graph, "Gather", x, graph.positions(graph.tensor(condition)), axis=axis)
@@ -118,14 +118,16 @@ def _compress(graph: Graph, x: Value, condition: Value, axis: int | None = None)
 
 @converts("TopK")
 def _top_k(
-    graph: Graph, x: Value, k: Value, axis: int = -1, largest: int = 1, sorted: int = 1
+    graph: OnnxGraph, x: Value, k: Value, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, ...]:
     (count,) = graph.lengths([graph.entry(k)])
     return top(graph.builder, graph.tensor(x), axis_in(axis, rank_of(x)), bool(largest), count)
 
 
 def _running(combiner: str) -> object:
-    def convert(graph: Graph, x: Value, axis: Value, exclusive: int = 0, reverse: int = 0) -> Value:
+    def convert(
+        graph: OnnxGraph, x: Value, axis: Value, exclusive: int = 0, reverse: int = 0
+    ) -> Value:
         def along(axis: int) -> Value:
             length = shape_of(x)[axis]
             order = {axis: (i64(length) - 1, -1, length)} if reverse else {}
@@ -150,7 +152,9 @@ converts("CumProd")(_running("mul"))
 
 
 @converts("Unique")
-def _unique(graph: Graph, x: Value, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+def _unique(
+    graph: OnnxGraph, x: Value, axis: int | None = None, sorted: int = 1
+) -> tuple[Value, ...]:
     """Sort the slices, and keep the first of each run."""
     if axis is None:
         x, axis = reshaped(graph, x, [product(shape_of(x))]), 0
@@ -181,7 +185,7 @@ def _unique(graph: Graph, x: Value, axis: int | None = None, sorted: int = 1) ->
     return gather(x, firsts, axis), firsts, inverse, counts
 
 
-def _runs(graph: Graph, keys: Value) -> tuple[Value, Value]:
+def _runs(graph: OnnxGraph, keys: Value) -> tuple[Value, Value]:
     """The order that sorts each column, and where in it a run of equal keys begins."""
     ordered, order = top(graph.builder, graph.tensor(keys), 0, False, shape_of(keys)[0])
 
@@ -192,7 +196,7 @@ def _runs(graph: Graph, keys: Value) -> tuple[Value, Value]:
     return order, graph.compute(shape_of(keys), begins_run)
 
 
-def _sort_keys(graph: Graph, x: Value, axis: int) -> Value:
+def _sort_keys(graph: OnnxGraph, x: Value, axis: int) -> Value:
     """A column that sorts as the slices do. Each round joins the ranks of pairs of columns."""
     length, others = shape_of(x)[axis], replaced(shape_of(x), axis)
     if not isinstance(width := tir.static(product(others)), int):

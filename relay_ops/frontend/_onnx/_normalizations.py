@@ -12,7 +12,7 @@ from topi.tir import Expr, i64
 
 from .._tensors import select
 from ._elementwise import cast, mapped, wide
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._reductions import REDUCTIONS, averaged, combined, summed
 from ._registry import Use, apply, converts
 from ._shapes import reshaped
@@ -20,7 +20,7 @@ from ._values import Value, axis_in, dtype_of, rank_of, shape_of
 
 
 def _normalised(
-    normalise: Any, graph: Graph, x: Value, axis: int | None = None, *, use: Use
+    normalise: Any, graph: OnnxGraph, x: Value, axis: int | None = None, *, use: Use
 ) -> Value:
     if use.opset < 13:  # it then covered every axis from `axis` on
         rows = apply(graph, "Flatten", x, axis=1 if axis is None else axis)
@@ -31,7 +31,7 @@ def _normalised(
     )
 
 
-def _log_softmax(graph: Graph, x: Value, axis: int) -> Value:
+def _log_softmax(graph: OnnxGraph, x: Value, axis: int) -> Value:
     """The largest term is left out of the sum, so that a logarithm near 0 keeps its digits."""
     zero, one = (tir.constant(k, dtype_of(x)) for k in (0, 1))
     shifted = apply(graph, "Sub", x, combined("max", graph, x, [axis]))
@@ -46,7 +46,7 @@ def _log_softmax(graph: Graph, x: Value, axis: int) -> Value:
     return apply(graph, "Sub", shifted, apply(graph, "Log1p", total))
 
 
-def _hardmax(graph: Graph, x: Value, axis: int) -> Value:
+def _hardmax(graph: OnnxGraph, x: Value, axis: int) -> Value:
     winner = graph.reader(apply(graph, "ArgMax", x, axis=axis), shape_of(x))
     return graph.compute(
         shape_of(x), lambda at: i64(winner(at).equal(at[axis])).astype(dtype_of(x))
@@ -63,7 +63,7 @@ for _name, _normalise in {
 
 @converts("LayerNormalization")
 def _layer_normalization(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     scale: Value,
     bias: Value = None,
@@ -76,7 +76,7 @@ def _layer_normalization(
     return result, cast(graph, mean, "float32"), cast(graph, inverse, "float32")
 
 
-def _moments(graph: Graph, x: Value, axes: list[int]) -> tuple[Value, Value]:
+def _moments(graph: OnnxGraph, x: Value, axes: list[int]) -> tuple[Value, Value]:
     """From the deviations: ONNX's own function subtracts two large means, and loses digits."""
     x = cast(graph, x, accumulator(dtype_of(x)))
     mean = averaged(graph, x, axes)
@@ -84,7 +84,13 @@ def _moments(graph: Graph, x: Value, axes: list[int]) -> tuple[Value, Value]:
 
 
 def _standardised(
-    graph: Graph, x: Value, mean: Value, variance: Value, epsilon: float, scale: Value, bias: Value
+    graph: OnnxGraph,
+    x: Value,
+    mean: Value,
+    variance: Value,
+    epsilon: float,
+    scale: Value,
+    bias: Value,
 ) -> tuple[Value, Value]:
     """The result, and one over the standard deviation."""
     real = accumulator(dtype_of(x))
@@ -100,14 +106,14 @@ def _standardised(
     return mapped(graph, finish, *terms), inverse
 
 
-def _by_channel(graph: Graph, x: Value, *vectors: Value) -> list[Value]:
+def _by_channel(graph: OnnxGraph, x: Value, *vectors: Value) -> list[Value]:
     shape = np.array([-1] + [1] * (rank_of(x) - 2))
     return [apply(graph, "Reshape", vector, shape) for vector in vectors]
 
 
 @converts("InstanceNormalization")
 def _instance_normalization(
-    graph: Graph, x: Value, scale: Value, bias: Value, epsilon: float = 1e-5
+    graph: OnnxGraph, x: Value, scale: Value, bias: Value, epsilon: float = 1e-5
 ) -> Value:
     moments = _moments(graph, x, list(range(2, rank_of(x))))
     return _standardised(graph, x, *moments, epsilon, *_by_channel(graph, x, scale, bias))[0]
@@ -115,7 +121,7 @@ def _instance_normalization(
 
 @converts("BatchNormalization")
 def _batch_normalization(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     *vectors: Value,
     epsilon: float = 1e-5,
@@ -140,7 +146,7 @@ def _batch_normalization(
 
 
 @converts("LpNormalization")
-def _lp_normalization(graph: Graph, x: Value, axis: int = -1, p: int = 2) -> Value:
+def _lp_normalization(graph: OnnxGraph, x: Value, axis: int = -1, p: int = 2) -> Value:
     norm = REDUCTIONS[f"L{p}"](graph, x, [axis_in(axis, rank_of(x))])
     return mapped(
         graph, lambda a, n: select(n.equal(tir.constant(0, dtype_of(x))), n, a / n), x, norm

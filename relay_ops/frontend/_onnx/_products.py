@@ -11,7 +11,7 @@ from topi.tir import Expr, i64
 
 from ..._kernels import Pattern
 from ._elementwise import cast
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import apply, converts
 from ._values import (
     Value,
@@ -23,7 +23,7 @@ from ._values import (
 
 
 @converts("MatMul")
-def _mat_mul(graph: Graph, a: Value, b: Value) -> Value:
+def _mat_mul(graph: OnnxGraph, a: Value, b: Value) -> Value:
     left, right = shape_of(a), shape_of(b)
     batch, inner = graph.broadcast([left[:-2], right[:-2]]), max(len(right) - 2, 0)
     depth = left[-1] if isinstance(left[-1], int) else right[inner]
@@ -35,7 +35,7 @@ def _mat_mul(graph: Graph, a: Value, b: Value) -> Value:
 
 @converts("MatMulInteger")
 def _mat_mul_integer(
-    graph: Graph, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None
+    graph: OnnxGraph, a: Value, b: Value, a_zero: Value = None, b_zero: Value = None
 ) -> Value:
     if a_zero is not None and rank_of(a_zero) == 1 and rank_of(a) > 1:  # one for each row
         a_zero = apply(graph, "Unsqueeze", a_zero, np.array([1]))
@@ -50,7 +50,7 @@ def _mat_mul_integer(
 
 @converts("Gemm")
 def _gemm(
-    graph: Graph,
+    graph: OnnxGraph,
     a: Value,
     b: Value,
     c: Value = None,
@@ -74,7 +74,7 @@ def _gemm(
 
 
 @converts("Einsum")
-def _einsum(graph: Graph, *operands: Value, equation: str) -> Value:
+def _einsum(graph: OnnxGraph, *operands: Value, equation: str) -> Value:
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     spans = [

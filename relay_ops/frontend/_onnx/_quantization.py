@@ -9,13 +9,13 @@ from topi import spec
 from topi.tir import Coords, Expr, i64
 
 from ._elementwise import number, wide
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import converts
 from ._values import Value, axis_in, dtype_named, dtype_of, rank_of, replaced, shape_of
 
 
 def _parameter(
-    graph: Graph, value: Value, x: Value, axis: int, block: int
+    graph: OnnxGraph, value: Value, x: Value, axis: int, block: int
 ) -> Callable[[Coords], Expr]:
     """Reads a scale or a zero point: one for the tensor, for each slice, or for each block."""
     if value is None:
@@ -34,7 +34,7 @@ def _parameter(
 
 @converts("QuantizeLinear")
 def _quantize_linear(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     scale: Value,
     zero: Value = None,
@@ -62,7 +62,7 @@ def _quantize_linear(
 
 @converts("DequantizeLinear")
 def _dequantize_linear(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     scale: Value,
     zero: Value = None,
@@ -75,7 +75,7 @@ def _dequantize_linear(
 
 
 def dequantizer(
-    graph: Graph, x: Value, scale: Value, zero: Value, axis: int, block: int, dtype: str
+    graph: OnnxGraph, x: Value, scale: Value, zero: Value, axis: int, block: int, dtype: str
 ) -> Callable[[Coords], Expr]:
     step, offset = (_parameter(graph, y, x, axis, block) for y in (scale, zero))
 

@@ -10,7 +10,7 @@ from onnx import NodeProto
 from topi.tir import Coords, Expr, i64, position
 
 from .._quantized import QuantizedConstant
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._quantization import dequantizer
 from ._registry import converts
 from ._values import Value, axis_in, dtype_named, dtype_of, is_constant, rank_of, replaced, shape_of
@@ -54,7 +54,7 @@ def _fused(dequantize: NodeProto, gather: NodeProto) -> NodeProto:
 
 @converts(f"{_DOMAIN}.{_FUSED}")
 def _gather_dequantized(
-    graph: Graph,
+    graph: OnnxGraph,
     indices: Value,
     x: Value,
     scale: Value,
@@ -83,7 +83,7 @@ def _gather_dequantized(
 
 @converts("com.microsoft.GatherBlockQuantized")
 def _gather_block_quantized(
-    graph: Graph,
+    graph: OnnxGraph,
     data: Value,
     indices: Value,
     scales: Value,

@@ -13,7 +13,7 @@ from topi.tir import Expr, product
 from .. import _tensors as tensors
 from .._tensors import select
 from ._elementwise import cast, mapped
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import apply, converts
 from ._shapes import marked_axes, reshaped, without_axes
 from ._values import (
@@ -27,11 +27,11 @@ from ._values import (
     shape_of,
 )
 
-Reduction = Callable[[Graph, Value, list[int]], Value]  # each axis is left with a length of 1
+Reduction = Callable[[OnnxGraph, Value, list[int]], Value]  # each axis is left with a length of 1
 _ON_LENGTHS = {"add": operator.add, "mul": operator.mul, "max": tirx.max, "min": tirx.min}
 
 
-def combined(combiner: str, graph: Graph, x: Value, axes: list[int]) -> Value:
+def combined(combiner: str, graph: OnnxGraph, x: Value, axes: list[int]) -> Value:
     own, dtype = shape_of(x), dtype_of(x)
     shape = [1 if axis in axes else dim for axis, dim in enumerate(own)]
     if not axes:
@@ -46,7 +46,7 @@ def combined(combiner: str, graph: Graph, x: Value, axes: list[int]) -> Value:
 summed = partial(combined, "add")
 
 
-def averaged(graph: Graph, x: Value, axes: list[int]) -> Value:
+def averaged(graph: OnnxGraph, x: Value, axes: list[int]) -> Value:
     if is_float(dtype_of(x)):
         return graph.op(relax.op.mean, x, axes, True) if axes else x
     count = from_entries([tir.static(product(shape_of(x)[axis] for axis in axes))], [])
@@ -55,11 +55,11 @@ def averaged(graph: Graph, x: Value, axes: list[int]) -> Value:
     )
 
 
-def _sum_of_squares(graph: Graph, x: Value, axes: list[int]) -> Value:
+def _sum_of_squares(graph: OnnxGraph, x: Value, axes: list[int]) -> Value:
     return summed(graph, apply(graph, "Mul", x, x), axes)
 
 
-def _log_sum_exp(graph: Graph, x: Value, axes: list[int]) -> Value:
+def _log_sum_exp(graph: OnnxGraph, x: Value, axes: list[int]) -> Value:
     def if_finite(peak: Expr) -> Expr:
         return select(tirx.isfinite(peak), peak, tir.constant(0, dtype_of(x)))
 
@@ -69,7 +69,7 @@ def _log_sum_exp(graph: Graph, x: Value, axes: list[int]) -> Value:
 
 
 def _in_floats(reduction: Reduction) -> Reduction:
-    def widened(graph: Graph, x: Value, axes: list[int]) -> Value:
+    def widened(graph: OnnxGraph, x: Value, axes: list[int]) -> Value:
         real = accumulator(dtype_of(x)) if is_float(dtype_of(x)) else "float64"
         return cast(graph, reduction(graph, cast(graph, x, real), axes), dtype_of(x))
 
@@ -78,7 +78,7 @@ def _in_floats(reduction: Reduction) -> Reduction:
 
 def _reduce(
     reduction: Reduction,
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     axes: Value = None,
     keepdims: int = 1,
@@ -119,7 +119,7 @@ for _name, _reduction in REDUCTIONS.items():
 
 def _winner(
     combiner: str,
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     axis: int = 0,
     keepdims: int = 1,

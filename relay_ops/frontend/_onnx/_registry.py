@@ -15,7 +15,7 @@ from tvm import relax
 from topi import tir
 
 from ._folding import FOLDS, fold
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._values import (
     MAX_SYMBOLIC_SIZE,
     Value,
@@ -54,13 +54,17 @@ def converts(*names: str, moves: slice | None = None) -> Callable[[Any], Any]:
     return register
 
 
-def apply(graph: Graph, operator: str, *inputs: Value, **attributes: Any) -> Value:
+def apply(graph: OnnxGraph, operator: str, *inputs: Value, **attributes: Any) -> Value:
     """An operator with one result, for converters that are made of others."""
     return convert(graph, operator, inputs, attributes, Use())[0]
 
 
 def convert(
-    graph: Graph, operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any], use: Use
+    graph: OnnxGraph,
+    operator: str,
+    inputs: Sequence[Value],
+    attributes: Mapping[str, Any],
+    use: Use,
 ) -> tuple[Value, ...]:
     converter = CONVERTERS[operator]
     parameters = inspect.signature(converter.function).parameters
@@ -79,7 +83,11 @@ def convert(
 
 
 def _folded(
-    graph: Graph, operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any], use: Use
+    graph: OnnxGraph,
+    operator: str,
+    inputs: Sequence[Value],
+    attributes: Mapping[str, Any],
+    use: Use,
 ) -> tuple[Value, ...]:
     """The results without a kernel, or none. An expression is moved as its number in a list."""
     if operator == "Split":

@@ -14,7 +14,7 @@ from topi.tir import Coords, Expr, any_of, i64, product
 from .. import _tensors as tensors
 from .._tensors import pick, select
 from ._elementwise import wide
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import Use, apply, converts
 from ._values import (
     Value,
@@ -32,7 +32,7 @@ FIRST = slice(1)
 
 @converts("Constant")
 def _constant(
-    graph: Graph,
+    graph: OnnxGraph,
     value: Value = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
@@ -49,26 +49,26 @@ def _constant(
 
 
 @converts("Identity")
-def _identity(graph: Graph, x: Value) -> Value:
+def _identity(graph: OnnxGraph, x: Value) -> Value:
     return x
 
 
 @converts("Shape")
-def _shape(graph: Graph, x: Value, start: int = 0, end: int | None = None) -> Value:
+def _shape(graph: OnnxGraph, x: Value, start: int = 0, end: int | None = None) -> Value:
     return from_entries(shape_of(x)[start:end], [-1])
 
 
 @converts("Size")
-def _size(graph: Graph, x: Value) -> Value:
+def _size(graph: OnnxGraph, x: Value) -> Value:
     return from_entries([graph.simplify(product(shape_of(x)))], [])
 
 
-def reshaped(graph: Graph, x: Value, shape: Sequence[Dim]) -> Value:
+def reshaped(graph: OnnxGraph, x: Value, shape: Sequence[Dim]) -> Value:
     return tensors.reshape(graph, graph.tensor(x), graph.lengths(shape))
 
 
 @converts("Reshape", moves=FIRST)
-def _reshape(graph: Graph, x: Value, shape: Value, allowzero: int = 0) -> Value:
+def _reshape(graph: OnnxGraph, x: Value, shape: Value, allowzero: int = 0) -> Value:
     own, wanted = shape_of(x), [i64(dim) for dim in graph.entries(shape)]
     for axis, (dim, old) in enumerate(zip(wanted, own, strict=False)):
         # A length of the model's that happens to be 0 is not taken as a request to copy another.
@@ -84,7 +84,7 @@ def _reshape(graph: Graph, x: Value, shape: Value, allowzero: int = 0) -> Value:
     )
 
 
-def _quotient(graph: Graph, above: Sequence[Dim], below: Sequence[Dim]) -> Dim:
+def _quotient(graph: OnnxGraph, above: Sequence[Dim], below: Sequence[Dim]) -> Dim:
     """The product of one list over that of another, with their common factors cancelled."""
 
     def factors(dim: Any) -> list[Expr]:
@@ -100,7 +100,7 @@ def _quotient(graph: Graph, above: Sequence[Dim], below: Sequence[Dim]) -> Dim:
     return graph.simplify(product(left) // tirx.max(product(divisors), 1))
 
 
-def marked_axes(graph: Graph, axes: Value, rank: int) -> list[Expr]:
+def marked_axes(graph: OnnxGraph, axes: Value, rank: int) -> list[Expr]:
     """For each axis, whether `axes` lists it."""
     listed = [i64(axis) for axis in graph.entries(axes)]
     for axis in listed:
@@ -113,7 +113,7 @@ def _count(marks: Sequence[Expr]) -> Expr:
 
 
 def without_axes(
-    graph: Graph, shape: Sequence[Dim], marks: Sequence[Expr], count: int
+    graph: OnnxGraph, shape: Sequence[Dim], marks: Sequence[Expr], count: int
 ) -> list[Dim]:
     graph.require_between(_count(marks), count, count, "an axis is listed twice")
     kept: list[Dim] = [i64(1)] * (len(shape) - count)
@@ -124,7 +124,7 @@ def without_axes(
 
 
 @converts("Squeeze", moves=FIRST)
-def _squeeze(graph: Graph, x: Value, axes: Value = None) -> Value:
+def _squeeze(graph: OnnxGraph, x: Value, axes: Value = None) -> Value:
     own = shape_of(x)
     if axes is None:
         axes = [axis for axis, dim in enumerate(own) if is_one(dim)]
@@ -138,7 +138,7 @@ def _squeeze(graph: Graph, x: Value, axes: Value = None) -> Value:
 
 
 @converts("Unsqueeze", moves=FIRST)
-def _unsqueeze(graph: Graph, x: Value, axes: Value) -> Value:
+def _unsqueeze(graph: OnnxGraph, x: Value, axes: Value) -> Value:
     own, count = shape_of(x), len(graph.entries(axes))
     marks = marked_axes(graph, axes, len(own) + count)
     graph.require_between(_count(marks), count, count, "an axis is listed twice")
@@ -147,19 +147,19 @@ def _unsqueeze(graph: Graph, x: Value, axes: Value) -> Value:
 
 
 @converts("Flatten", moves=FIRST)
-def _flatten(graph: Graph, x: Value, axis: int = 1) -> Value:
+def _flatten(graph: OnnxGraph, x: Value, axis: int = 1) -> Value:
     own = shape_of(x)
     axis = axis if axis == len(own) else axis_in(axis, len(own))
     return reshaped(graph, x, [product(own[:axis]), product(own[axis:])])
 
 
 @converts("Transpose", moves=FIRST)
-def _transpose(graph: Graph, x: Value, perm: list[int] | None = None) -> Value:
+def _transpose(graph: OnnxGraph, x: Value, perm: list[int] | None = None) -> Value:
     return graph.op(relax.op.permute_dims, x, perm) if rank_of(x) else x
 
 
 @converts("Expand", moves=FIRST)
-def _expand(graph: Graph, x: Value, shape: Value) -> Value:
+def _expand(graph: OnnxGraph, x: Value, shape: Value) -> Value:
     own, wanted = shape_of(x), graph.entries(shape)
     for back in range(-min(len(own), len(wanted)), 0):
         if not graph.is_plain(wanted[back]) and not is_one(own[back]):  # data may well say 1
@@ -170,13 +170,13 @@ def _expand(graph: Graph, x: Value, shape: Value) -> Value:
 
 
 @converts("ConstantOfShape")
-def _constant_of_shape(graph: Graph, shape: Value, value: Value = None) -> Value:
+def _constant_of_shape(graph: OnnxGraph, shape: Value, value: Value = None) -> Value:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return graph.compute(graph.lengths(graph.entries(shape)), lambda at: graph.load(fill, []))
 
 
 @converts("Tile", moves=FIRST)
-def _tile(graph: Graph, x: Value, repeats: Value) -> Value:
+def _tile(graph: OnnxGraph, x: Value, repeats: Value) -> Value:
     pairs = list(zip(shape_of(x), graph.entries(repeats), strict=True))
 
     def source(coord: Expr, dim: Dim, times: Dim) -> Expr:
@@ -189,11 +189,11 @@ def _tile(graph: Graph, x: Value, repeats: Value) -> Value:
 
 
 @converts("Concat", moves=slice(None))
-def _concat(graph: Graph, *inputs: Value, axis: int) -> Value:
+def _concat(graph: OnnxGraph, *inputs: Value, axis: int) -> Value:
     return tensors.concat(graph, list(map(graph.tensor, inputs)), axis_in(axis, rank_of(inputs[0])))
 
 
-def strided(graph: Graph, x: Value, spans: Mapping[int, tuple[Dim, Dim, Dim]]) -> Value:
+def strided(graph: OnnxGraph, x: Value, spans: Mapping[int, tuple[Dim, Dim, Dim]]) -> Value:
     """`spans` has a start, a step and a count for some axes."""
     own = shape_of(x)
     whole = [spans.get(axis, (0, 1, dim)) for axis, dim in enumerate(own)]
@@ -213,7 +213,7 @@ def strided(graph: Graph, x: Value, spans: Mapping[int, tuple[Dim, Dim, Dim]]) -
 
 @converts("Slice", moves=FIRST)
 def _slice(
-    graph: Graph, x: Value, starts: Value, ends: Value, axes: Value = None, steps: Value = None
+    graph: OnnxGraph, x: Value, starts: Value, ends: Value, axes: Value = None, steps: Value = None
 ) -> Value:
     own, count = shape_of(x), len(graph.entries(starts))
     listed = [i64(k) for k in (range(count) if axes is None else graph.entries(axes))]
@@ -238,14 +238,16 @@ def _slice(
     return strided(graph, x, spans)
 
 
-def _limited(graph: Graph, bound: Dim) -> Expr:
+def _limited(graph: OnnxGraph, bound: Dim) -> Expr:
     """So that sums of bounds cannot overflow."""
     if not isinstance(bound, int) and graph.is_plain(bound):
         return i64(bound)
     return tirx.max(tirx.min(i64(bound), MAX_AXIS_LENGTH), -MAX_AXIS_LENGTH)
 
 
-def _span(graph: Graph, length: Expr, start: Expr, end: Expr, step: Expr) -> tuple[Dim, Dim, Dim]:
+def _span(
+    graph: OnnxGraph, length: Expr, start: Expr, end: Expr, step: Expr
+) -> tuple[Dim, Dim, Dim]:
     graph.require_between(tirx.abs(step), 1, MAX_AXIS_LENGTH, "a step cannot be 0")
     back = i64(step < 0)
 
@@ -264,7 +266,13 @@ def _span(graph: Graph, length: Expr, start: Expr, end: Expr, step: Expr) -> tup
 
 @converts("Split", moves=FIRST)
 def _split(
-    graph: Graph, x: Value, split: Value = None, axis: int = 0, num_outputs: int = 0, *, use: Use
+    graph: OnnxGraph,
+    x: Value,
+    split: Value = None,
+    axis: int = 0,
+    num_outputs: int = 0,
+    *,
+    use: Use,
 ) -> tuple[Value, ...]:
     axis = axis_in(axis, rank_of(x))
     length = i64(shape_of(x)[axis])
@@ -277,7 +285,7 @@ def _split(
     return tuple(pieces(graph, x, axis, sizes))
 
 
-def pieces(graph: Graph, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
+def pieces(graph: OnnxGraph, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
     sizes, length = graph.lengths(sizes), shape_of(x)[axis]
     graph.require_between(sum(map(i64, sizes), i64(0)), length, length, "the sizes do not add up")
     starts = [sum(map(i64, sizes[:k]), i64(0)) for k in range(len(sizes))]
@@ -286,7 +294,7 @@ def pieces(graph: Graph, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Valu
 
 @converts("Pad")
 def _pad(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     pads: Value,
     value: Value = None,
@@ -349,7 +357,9 @@ _FOLDS = {
 
 
 @converts("Range")
-def _range(graph: Graph, start: Value, limit: Value, delta: Value, stash_type: int = 1) -> Value:
+def _range(
+    graph: OnnxGraph, start: Value, limit: Value, delta: Value, stash_type: int = 1
+) -> Value:
     dtype = dtype_of(start)
     exact = "float64" if is_float(dtype) else "int64"
     first, last, step = (
@@ -370,7 +380,7 @@ def _range(graph: Graph, start: Value, limit: Value, delta: Value, stash_type: i
 
 
 @converts("Trilu")
-def _trilu(graph: Graph, x: Value, k: Value = None, upper: int = 1) -> Value:
+def _trilu(graph: OnnxGraph, x: Value, k: Value = None, upper: int = 1) -> Value:
     diagonal, zero = i64(0 if k is None else graph.entry(k)), tir.constant(0, dtype_of(x))
 
     def element(at: Coords) -> Expr:
@@ -381,14 +391,14 @@ def _trilu(graph: Graph, x: Value, k: Value = None, upper: int = 1) -> Value:
 
 
 @converts("EyeLike")
-def _eye_like(graph: Graph, x: Value, dtype: int = 0, k: int = 0) -> Value:
+def _eye_like(graph: OnnxGraph, x: Value, dtype: int = 0, k: int = 0) -> Value:
     wanted = dtype_named(dtype) if dtype else dtype_of(x)
     return graph.compute(shape_of(x), lambda at: i64((at[1] - at[0]).equal(k)).astype(wanted))
 
 
 @converts("OneHot")
 def _one_hot(
-    graph: Graph, indices: Value, depth: Value, values: Value, axis: int = -1, *, use: Use
+    graph: OnnxGraph, indices: Value, depth: Value, values: Value, axis: int = -1, *, use: Use
 ) -> Value:
     axis, own, count = axis_in(axis, rank_of(indices) + 1), shape_of(indices), graph.entry(depth)
     (count,) = graph.lengths([int(count) if isinstance(count, float) else count])
@@ -402,6 +412,6 @@ def _one_hot(
     return graph.compute([*own[:axis], count, *own[axis:]], element)
 
 
-def stacked(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
+def stacked(graph: OnnxGraph, parts: Sequence[Value], axis: int) -> Value:
     lifted = [apply(graph, "Unsqueeze", x, np.array([axis])) for x in parts]
     return apply(graph, "Concat", *lifted, axis=axis)

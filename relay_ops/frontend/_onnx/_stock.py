@@ -11,7 +11,7 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from topi.spec import Shape, product
 
 from ..._operators import take
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import Use, apply
 from ._values import Value, dtype_of, replaced, shape_of
 
@@ -41,7 +41,7 @@ class _Attributes(dict[str, Any]):
 
 
 def convert_with_tvm(
-    graph: Graph,
+    graph: OnnxGraph,
     operator: str,
     inputs: Sequence[Value],
     attributes: Mapping[str, Any],
@@ -83,7 +83,7 @@ def _padded_to_output_shape(
 
 
 def _prepared(
-    graph: Graph, operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any]
+    graph: OnnxGraph, operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any]
 ) -> Sequence[Value]:
     """The inputs, with the checks and corrections that TVM's converter lacks."""
     if "SAME" in attributes.get("auto_pad", "") and not isinstance(

@@ -15,7 +15,7 @@ from ..._scans import top
 from .. import _tensors as tensors
 from .._tensors import pick, select
 from ._elementwise import cast, wide
-from ._graph import Graph
+from ._graph import OnnxGraph
 from ._registry import Use, converts
 from ._values import Value, axis_in, dtype_of, replaced, shape_of
 
@@ -55,7 +55,7 @@ def _source(how: str, at: Expr, scale: Expr, old: Expr, new: Expr, roi: list[Exp
 
 @converts("GridSample")
 def _grid_sample(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     grid: Value,
     align_corners: int = 0,
@@ -68,7 +68,7 @@ def _grid_sample(
 
 @converts("Resize", "Upsample")
 def _resize(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     *inputs: Value,
     use: Use,
@@ -138,7 +138,7 @@ def _resize(
 
 
 def _sampled(
-    graph: Graph,
+    graph: OnnxGraph,
     x: Value,
     axis: int,
     size: Dim,
@@ -172,7 +172,7 @@ def _sampled(
 
 @converts("NonMaxSuppression")
 def _non_max_suppression(
-    graph: Graph,
+    graph: OnnxGraph,
     boxes: Value,
     scores: Value,
     most: Value = None,

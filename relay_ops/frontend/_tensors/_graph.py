@@ -7,22 +7,10 @@ from typing import Any, TypeAlias
 import tvm
 from tvm import relax, te, tirx
 
+from topi import tir
 from topi.compute import MAX_AXIS_LENGTH
 from topi.spec import Dim, Shape, is_one
-from topi.tir import (
-    Code,
-    Coords,
-    Expr,
-    Failure,
-    collect,
-    equal,
-    i64,
-    is_constant,
-    static,
-    substitute,
-    throw,
-    variable,
-)
+from topi.tir import Code, Coords, Expr, Failure, i64
 
 from ..._kernels import Pattern, Placeholders
 from ..._lengths import shaped, true_positions
@@ -113,20 +101,20 @@ class Graph:
 
     def know_lengths(self, root: Any) -> None:
         """Takes every symbol in `root` for a length, which is never negative."""
-        for length in collect(root, tirx.Var):
+        for length in tir.collect(root, tirx.Var):
             if length not in self._lengths:
                 self._lengths.add(length)
                 self._analyzer.bind(length, tvm.ir.Range(i64(0), i64(MAX_AXIS_LENGTH)))
 
     def simplify(self, length: Dim) -> Any:
-        return length if isinstance(length, int) else static(self._analyzer.simplify(length))
+        return length if isinstance(length, int) else tir.static(self._analyzer.simplify(length))
 
     def proves(self, condition: Any) -> bool:
-        return is_constant(self.simplify(condition), 1)
+        return tir.is_constant(self.simplify(condition), 1)
 
     def same(self, first: Dim, second: Dim) -> bool:
         one, other = i64(first), i64(second)
-        return equal(one, other) or is_constant(self.simplify(one - other), 0)
+        return tir.equal(one, other) or tir.is_constant(self.simplify(one - other), 0)
 
     def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
         """Of two lengths that may differ, the result has the simpler."""
@@ -146,9 +134,9 @@ class Graph:
     def require(self, condition: Expr | bool, problem: str, *quoted: Dim) -> None:
         """Raise ValueError unless a condition on lengths holds. Each `{}` quotes a length."""
         holds: Any = condition if isinstance(condition, bool) else self.simplify(condition)
-        if (isinstance(holds, int) and holds) or any(equal(holds, x) for x in self._required):
+        if (isinstance(holds, int) and holds) or any(tir.equal(holds, x) for x in self._required):
             return
-        if is_constant(holds, 0):
+        if tir.is_constant(holds, 0):
             raise ValueError(problem.format(*quoted))
         self._required.append(holds)
         template = f"{self.place}: {problem}".replace("%", "%%").replace("{}", "%lld")
@@ -240,15 +228,15 @@ class Graph:
         for holds, failure in guards:
             with code.when(tirx.Not(holds)):
                 failure.record(code, failure.numbers)
-                code.evaluate(throw())
-        params = {length: variable("length") for length in _lengths_in(guards)}
-        function = tirx.PrimFunc(list(params.values()), substitute(code.result(), params))
+                code.evaluate(tir.throw())
+        params = {length: tir.variable("length") for length in _lengths_in(guards)}
+        function = tirx.PrimFunc(list(params.values()), tir.substitute(code.result(), params))
         marked = function.with_attr({"tirx.is_host_func": True, "tirx.is_scheduled": True})
         return relax.Call(self.builder.add_func(marked, "check_lengths"), list(params))
 
 
 def _lengths_in(guards: Sequence[Guard]) -> list[Any]:
-    return collect([[holds, *failure.numbers] for holds, failure in guards], tirx.Var)
+    return tir.collect([[holds, *failure.numbers] for holds, failure in guards], tirx.Var)
 
 
 def select(condition: Expr, first: Any, second: Any) -> Expr:

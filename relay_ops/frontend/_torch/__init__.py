@@ -4,8 +4,6 @@ A node is right or refused. Its type and shape are compared with those that PyTo
 """
 
 # These modules register their converters.
-from . import _indexing, _layers, _pointwise, _quantized, _reductions, _scalars, _shapes, _takeput  # noqa: F401
+from . import _indexing, _layers, _pointwise, _quantized, _reductions, _scalars, _shapes, _takeput
 from ._decompositions import accepted_operators
 from ._program import convert
-
-__all__ = ["accepted_operators", "convert"]

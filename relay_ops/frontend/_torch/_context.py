@@ -41,7 +41,7 @@ def is_tensor(value: Any) -> bool:
     return isinstance(getattr(value, "ty", None), relax.TensorType)
 
 
-class Context(tensors.Graph):
+class TorchGraph(tensors.Graph):
     def __init__(self, ranges: Mapping[sympy.Basic, Any], strict: bool) -> None:
         super().__init__()
         self.node: torch.fx.Node

@@ -12,7 +12,7 @@ from tvm import tirx
 from topi.tir import Expr, collect
 
 from ..._nodes import shape_of
-from ._context import Context, is_tensor
+from ._context import TorchGraph, is_tensor
 from ._private import detect_fake_mode, pytree
 from ._symbols import FUNCTIONS, as_expr, translate
 
@@ -24,7 +24,7 @@ _OPERATORS = {pair.split("=")[0]: FUNCTIONS[pair.split("=")[1]] for pair in _SYN
 
 
 def enforce(
-    context: Context,
+    context: TorchGraph,
     exported: torch.export.ExportedProgram,
     decomposed: torch.export.ExportedProgram,
     inputs: Sequence[Any],

@@ -13,19 +13,19 @@ from topi.tir import i64, is_constant
 from ... import _operators as ours
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
-from ._context import Context
+from ._context import TorchGraph
 from ._registry import converts
 
 _BAG_MODES = ("sum", "mean", "max")
 _TO_THE_END = 2**63 - 1
 
 
-def _values(context: Context, value: Any) -> Any:
+def _values(context: TorchGraph, value: Any) -> Any:
     """PyTorch casts a value to the type of the tensor that it is written into."""
     return context.operand(value, context.dtype)
 
 
-def _vector(context: Context, a: Node) -> Node:
+def _vector(context: TorchGraph, a: Node) -> Node:
     """PyTorch lets a 0-d tensor stand for a vector of one element."""
     return a if a.ty.ndim else tensors.reshape(context, a, [1])
 
@@ -38,7 +38,7 @@ def _is_mask(part: Node | None) -> bool:
     return part is not None and tensors.dtype_of(part) in ("bool", "uint8")
 
 
-def _key(context: Context, indices: Sequence[Node | None]) -> tuple[Any, ...]:
+def _key(context: TorchGraph, indices: Sequence[Node | None]) -> tuple[Any, ...]:
     def part(given: Node | None) -> Any:
         if given is None or not _is_mask(given):
             return slice(None) if given is None else given
@@ -48,7 +48,7 @@ def _key(context: Context, indices: Sequence[Node | None]) -> tuple[Any, ...]:
     return tuple(map(part, indices))
 
 
-def _bounds(context: Context, length: Dim, start: Any, end: Any, step: Dim) -> slice | None:
+def _bounds(context: TorchGraph, length: Dim, start: Any, end: Any, step: Dim) -> slice | None:
     """The slice, or None where it takes the whole axis."""
     if not isinstance(step, int):
         raise NotImplementedError("a slice's step must be static")
@@ -59,13 +59,13 @@ def _bounds(context: Context, length: Dim, start: Any, end: Any, step: Dim) -> s
 
 
 @converts("slice.Tensor")
-def _slice(context: Context, a: Node, axis: int, start: Any, end: Any, step: Dim = 1) -> Node:
+def _slice(context: TorchGraph, a: Node, axis: int, start: Any, end: Any, step: Dim = 1) -> Node:
     part = _bounds(context, shape_of(a)[axis], start, end, step)
     return a if part is None else context.emit(ours.index(a, _on_axis(a, axis, part)))
 
 
 @converts("slice_scatter")
-def _assign_slice(context: Context, a: Node, source: Node, axis: int, *bounds: Any) -> Node:
+def _assign_slice(context: TorchGraph, a: Node, source: Node, axis: int, *bounds: Any) -> Node:
     part, values = _bounds(context, shape_of(a)[axis], *bounds), _values(context, source)
     if part is None:
         return values
@@ -73,30 +73,30 @@ def _assign_slice(context: Context, a: Node, source: Node, axis: int, *bounds: A
 
 
 @converts("split_with_sizes")
-def _split(context: Context, a: Node, sizes: Sequence[Dim], axis: int) -> list[Node]:
+def _split(context: TorchGraph, a: Node, sizes: Sequence[Dim], axis: int) -> list[Node]:
     ends = [context.simplify(sum(sizes[:k])) for k in range(len(sizes) + 1)]
     context.require_equal(ends[-1], shape_of(a)[axis], "the parts add up to {}, not {}")
     return [_slice(context, a, axis, *ends[k : k + 2]) for k in range(len(sizes))]
 
 
 @converts("select.int")
-def _select(context: Context, a: Node, axis: int, at: Dim) -> Node:
+def _select(context: TorchGraph, a: Node, axis: int, at: Dim) -> Node:
     return context.emit(ours.index(a, _on_axis(a, axis, at)))
 
 
 @converts("select_scatter")
-def _assign_selected(context: Context, a: Node, source: Node, axis: int, at: Dim) -> Node:
+def _assign_selected(context: TorchGraph, a: Node, source: Node, axis: int, at: Dim) -> Node:
     return context.emit(ours.index_put(a, _on_axis(a, axis, at), _values(context, source)))
 
 
 @converts("index.Tensor")
-def _index(context: Context, a: Node, indices: Sequence[Node | None]) -> Node:
+def _index(context: TorchGraph, a: Node, indices: Sequence[Node | None]) -> Node:
     return context.emit(ours.index(a, _key(context, indices)))
 
 
 @converts("index_put")
 def _index_put(
-    context: Context, a: Node, indices: Sequence[Node | None], values: Node, accumulate: bool
+    context: TorchGraph, a: Node, indices: Sequence[Node | None], values: Node, accumulate: bool
 ) -> Node:
     given = [part for part in indices if part is not None]
     is_one_value = spec.is_one(product(shape_of(values)))
@@ -108,17 +108,17 @@ def _index_put(
 
 
 @converts("take")
-def _take(context: Context, a: Node, indices: Node) -> Node:
+def _take(context: TorchGraph, a: Node, indices: Node) -> Node:
     return context.emit(ours.take(a, indices, None, "raise"))
 
 
 @converts("put")
-def _put(context: Context, a: Node, indices: Node, values: Node, accumulate: bool) -> Node:
+def _put(context: TorchGraph, a: Node, indices: Node, values: Node, accumulate: bool) -> Node:
     return context.emit(ours.put(a, indices, values, accumulate))
 
 
 @converts("embedding")
-def _embedding(context: Context, table: Node, indices: Node, padding: int) -> Node:
+def _embedding(context: TorchGraph, table: Node, indices: Node, padding: int) -> Node:
     """`padding` only concerns the gradient."""
     if table in context.quantized:
         return context.emit(context.quantized[table].take(indices, context.mode))
@@ -126,19 +126,19 @@ def _embedding(context: Context, table: Node, indices: Node, padding: int) -> No
 
 
 @converts("index_select")
-def _index_select(context: Context, a: Node, axis: int, indices: Node) -> Node:
+def _index_select(context: TorchGraph, a: Node, axis: int, indices: Node) -> Node:
     lined = tensors.reshape(context, indices, [product(shape_of(indices))] if a.ty.ndim else [])
     return context.emit(ours.take(a, lined, axis, context.mode))
 
 
 @converts("gather")
-def _gather(context: Context, a: Node, axis: int, indices: Node) -> Node:
+def _gather(context: TorchGraph, a: Node, axis: int, indices: Node) -> Node:
     call = ours.gather_elements(_vector(context, a), _vector(context, indices), axis, context.mode)
     return tensors.reshape(context, context.emit(call), shape_of(indices))
 
 
 @converts("take_along_dim")
-def _take_along_dim(context: Context, a: Node, indices: Node, axis: int | None) -> Node:
+def _take_along_dim(context: TorchGraph, a: Node, indices: Node, axis: int | None) -> Node:
     """PyTorch counts a negative index from the end only if it is given an axis."""
     if axis is not None:
         return context.emit(ours.take_along_axis(a, indices, axis))
@@ -148,7 +148,7 @@ def _take_along_dim(context: Context, a: Node, indices: Node, axis: int | None) 
 
 @converts("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
 def _scatter(
-    context: Context,
+    context: TorchGraph,
     a: Node,
     axis: int,
     indices: Node,
@@ -175,32 +175,32 @@ converts("scatter_add")(partial(_scatter, reduce="add"))
 
 
 @converts("index_add")
-def _index_add(context: Context, a: Node, *selection: Any, alpha: Any) -> Node:
+def _index_add(context: TorchGraph, a: Node, *selection: Any, alpha: Any) -> Node:
     factor = 1 if isinstance(alpha, int | float) and alpha == 1 else _values(context, alpha)
     return context.emit(ours.index_add(a, *selection, factor, context.mode))
 
 
 @converts("index_copy")
-def _index_copy(context: Context, a: Node, axis: int, index: Node, source: Node) -> Node:
+def _index_copy(context: TorchGraph, a: Node, axis: int, index: Node, source: Node) -> Node:
     return context.emit(ours.index_copy(a, axis, index, source, context.mode))
 
 
 @converts("index_reduce")
-def _index_reduce(context: Context, *arguments: Any, include_self: bool) -> Node:
+def _index_reduce(context: TorchGraph, *arguments: Any, include_self: bool) -> Node:
     return context.emit(ours.index_reduce(*arguments, include_self, context.mode))
 
 
 @converts("index_fill.int_Scalar index_fill.int_Tensor")
-def _index_fill(context: Context, a: Node, axis: int, index: Node, value: Any) -> Node:
+def _index_fill(context: TorchGraph, a: Node, axis: int, index: Node, value: Any) -> Node:
     return context.emit(ours.index_fill(a, axis, index, _values(context, value)))
 
 
 @converts("nonzero")
-def _nonzero(context: Context, a: Node) -> Node:
+def _nonzero(context: TorchGraph, a: Node) -> Node:
     return tensors.nonzero(context, tensors.cast(context, a, "bool"), 1)
 
 
-def _masked(context: Context, a: Node, mask: Node) -> tuple[Node, Node]:
+def _masked(context: TorchGraph, a: Node, mask: Node) -> tuple[Node, Node]:
     """`a` broadcast with `mask`, and the flat positions that the mask selects."""
     _, shape = context.aligned([a, mask])
     positions = context.positions(tensors.broadcast_to(context, mask, shape))
@@ -208,12 +208,12 @@ def _masked(context: Context, a: Node, mask: Node) -> tuple[Node, Node]:
 
 
 @converts("masked_select")
-def _masked_select(context: Context, a: Node, mask: Node) -> Node:
+def _masked_select(context: TorchGraph, a: Node, mask: Node) -> Node:
     return context.emit(ours.take(*_masked(context, a, mask), None, "clip"))
 
 
 @converts("masked_scatter")
-def _masked_scatter(context: Context, a: Node, mask: Node, source: Node) -> Node:
+def _masked_scatter(context: TorchGraph, a: Node, mask: Node, source: Node) -> Node:
     whole, positions = _masked(context, a, mask)
     (count,), supply = shape_of(positions), product(shape_of(source))
     problem = "the mask selects {} elements, but the source has {}"
@@ -223,7 +223,7 @@ def _masked_scatter(context: Context, a: Node, mask: Node, source: Node) -> Node
 
 
 @converts("repeat_interleave.Tensor")
-def _repeat_interleave(context: Context, counts: Node, *, output_size: Dim | None) -> Node:
+def _repeat_interleave(context: TorchGraph, counts: Node, *, output_size: Dim | None) -> Node:
     """Each position of `counts`, as many times as its count."""
     wide = tensors.cast(context, counts, "int64")
     is_negative = tensors.apply(context, "signbit", wide)
@@ -239,7 +239,7 @@ def _repeat_interleave(context: Context, counts: Node, *, output_size: Dim | Non
 
 @converts("embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
-    context: Context, table: Node, indices: Node, offsets: Node, *options: Any
+    context: TorchGraph, table: Node, indices: Node, offsets: Node, *options: Any
 ) -> list[Node | None]:
     """The other three results only serve the gradient."""
     _, mode, _, weights, include_last_offset, padding = options

@@ -11,7 +11,7 @@ import torch
 from tvm import relax
 
 from .. import _tensors as tensors
-from ._context import Context, own_copy, type_name
+from ._context import TorchGraph, own_copy, type_name
 from ._private import OpOverload, pytree
 from ._registry import CONVERTERS, bind, operator_name
 from ._sparse import SparseMatrix
@@ -37,7 +37,7 @@ def place_of(node: torch.fx.Node) -> str:
 class Interpreter:
     """A node's value is a Relax tensor, a constant `torch.Tensor`, a number, or a list of them."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: TorchGraph) -> None:
         self._context = context
         self._constants: dict[int, tuple[torch.Tensor, Any]] = {}
         self._refusals: dict[tuple[str, str], str] = {}  # the first place of each kind
@@ -104,7 +104,7 @@ class Interpreter:
         _, constant = self._constants[id(value)]
         return self._context.from_sparse(constant, dtype) if is_matrix else constant
 
-    def _cond(self, context: Context, test: Any, *rest: Any) -> Any:
+    def _cond(self, context: TorchGraph, test: Any, *rest: Any) -> Any:
         *branches, operands = rest
         node = context.node
 
@@ -151,7 +151,7 @@ def _is_empty(recorded: torch.Tensor) -> bool:
     return any(not isinstance(dim, SYMBOLIC) and dim == 0 for dim in recorded.shape)
 
 
-def _has_shape(context: Context) -> bool:
+def _has_shape(context: TorchGraph) -> bool:
     lengths = (dim.node.expr for dim in context.recorded.shape if isinstance(dim, SYMBOLIC))
     return all(map(context.knows, lengths))
 

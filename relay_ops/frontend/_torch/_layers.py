@@ -12,17 +12,17 @@ from topi.tir import i64
 from ... import _operators as ours
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
-from ._context import Context
+from ._context import TorchGraph
 from ._registry import CONVERTERS, converts
 
 Sizes = Sequence[int]
 
 
-def _wide(context: Context, a: Any) -> Node:
+def _wide(context: TorchGraph, a: Any) -> Node:
     return context.operand(a, tensors.wide_type(context.dtype))
 
 
-def _product(context: Context, a: Node, b: Node) -> Node:
+def _product(context: TorchGraph, a: Node, b: Node) -> Node:
     """In the wide type. The operands have the same rank."""
     (*batch, rows, inner), columns = shape_of(a), shape_of(b)[-1]
     wide = tensors.wide_type(context.dtype)
@@ -37,12 +37,12 @@ def _product(context: Context, a: Node, b: Node) -> Node:
 
 
 @converts("mm bmm")
-def _matmul(context: Context, a: Node, b: Node) -> Node:
+def _matmul(context: TorchGraph, a: Node, b: Node) -> Node:
     return tensors.cast(context, _product(context, a, b), context.dtype)
 
 
 @converts("addmm _sparse_addmm")
-def _addmm(context: Context, bias: Node, a: Node, b: Node, *, beta: Any, alpha: Any) -> Node:
+def _addmm(context: TorchGraph, bias: Node, a: Node, b: Node, *, beta: Any, alpha: Any) -> Node:
     def scaled(term: Node, factor: Any) -> Node:
         is_one = isinstance(factor, int | float) and factor == 1
         return term if is_one else tensors.apply(context, "multiply", term, _wide(context, factor))
@@ -59,7 +59,9 @@ def _each(sizes: Sizes | int, rank: int) -> list[int]:
 
 
 @converts("convolution")
-def _convolution(context: Context, a: Node, weight: Node, bias: Node | None, *options: Any) -> Node:
+def _convolution(
+    context: TorchGraph, a: Node, weight: Node, bias: Node | None, *options: Any
+) -> Node:
     *sizes, transposed, extra, groups = options
     rank = a.ty.ndim - 2
     strides, padding, dilation = (_each(x, rank) for x in sizes)
@@ -82,7 +84,7 @@ def _convolution(context: Context, a: Node, weight: Node, bias: Node | None, *op
     return tensors.cast(context, result, context.dtype)
 
 
-def _spread(context: Context, image: Node, strides: Sizes) -> Node:
+def _spread(context: TorchGraph, image: Node, strides: Sizes) -> Node:
     """`image` with zeros between its pixels, which makes a transposed convolution a plain one."""
     if all(stride == 1 for stride in strides):
         return image
@@ -91,7 +93,7 @@ def _spread(context: Context, image: Node, strides: Sizes) -> Node:
     return context.emit(ours.index_put(zeros, tuple(slice(None, None, s) for _, s in pairs), image))
 
 
-def _mirrored(context: Context, kernel: Node, groups: int) -> Node:
+def _mirrored(context: TorchGraph, kernel: Node, groups: int) -> Node:
     """The kernel flipped, with its inputs and outputs exchanged in each group."""
     inputs, outputs, *sizes = shape_of(kernel)
     flipped = context.emit(ours.index(kernel, (..., *[slice(None, None, -1)] * len(sizes))))
@@ -103,7 +105,7 @@ def _mirrored(context: Context, kernel: Node, groups: int) -> Node:
 class _Pooling:
     """The windows of a pooling over the last `rank` axes. They may reach beyond the padding."""
 
-    def __init__(self, context: Context, rank: int, a: Node, *sizes: Sizes) -> None:
+    def __init__(self, context: TorchGraph, rank: int, a: Node, *sizes: Sizes) -> None:
         kernel, stride, padding, dilation = sizes
         self.context, self.lengths = context, shape_of(a)[-rank:]
         self.padding = _each(padding, rank)
@@ -130,7 +132,7 @@ class _Pooling:
         return list(range(windows.ty.ndim - len(self.axes), windows.ty.ndim))
 
 
-def _max_pool(rank: int, context: Context, a: Node, *options: Any) -> list[Node]:
+def _max_pool(rank: int, context: TorchGraph, a: Node, *options: Any) -> list[Node]:
     pooling = _Pooling(context, rank, a, *options[:-1])
     least = -float("inf") if is_float(context.dtype) else tirx.min_value(context.dtype).value
     windows = pooling.windows(a, least, pooling.padding)
@@ -149,7 +151,7 @@ def _max_pool(rank: int, context: Context, a: Node, *options: Any) -> list[Node]
     return [best, tensors.folded(context, "min", hits, inner)]
 
 
-def _average_pool(rank: int, context: Context, a: Node, *options: Any) -> Node:
+def _average_pool(rank: int, context: TorchGraph, a: Node, *options: Any) -> Node:
     *sizes, _, counts_padding, divisor = options
     pooling = _Pooling(context, rank, a, *sizes, [1])
 
@@ -175,13 +177,13 @@ for _rank in (2, 3):
 
 @converts("grid_sampler_2d grid_sampler_3d")
 def _grid_sample(
-    context: Context, a: Node, grid: Node, mode: int, padding: int, align: bool
+    context: TorchGraph, a: Node, grid: Node, mode: int, padding: int, align: bool
 ) -> Node:
     names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
     return tensors.grid_sample(context, a, grid, tensors.Sampling(*names, align))
 
 
-def _roi_align(context: Context, a: Node, rois: Node, scale: float, *options: Any) -> Node:
+def _roi_align(context: TorchGraph, a: Node, rois: Node, scale: float, *options: Any) -> Node:
     height, width, samples, aligned = options
     images, boxes = (context.emit(ours.index(rois, (..., x))) for x in (slice(1), slice(1, 5)))
     # TVM's kernel checks no image's number, and leaves the shift by half a pixel to its caller.

@@ -9,7 +9,7 @@ from topi.spec import is_float, is_one, product
 
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
-from ._context import Context, is_tensor, type_name
+from ._context import TorchGraph, is_tensor, type_name
 from ._private import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from ._registry import converts
 
@@ -41,7 +41,7 @@ _SCALINGS = ("multiply", "divide", "floor_divide", "truncate_divide")
 _POWERS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
-def _promoted(context: Context, *operands: Any, scales: bool = False) -> list[Node]:
+def _promoted(context: TorchGraph, *operands: Any, scales: bool = False) -> list[Node]:
     """The operands in the type that PyTorch computes in.
 
     That is the result's type. For a test, it is the common type of the operands. Arithmetic on
@@ -64,11 +64,11 @@ def _promoted(context: Context, *operands: Any, scales: bool = False) -> list[No
     return [context.operand(x, wide) for x in (*(context.operand(x, dtype) for x in others), last)]
 
 
-def _finished(context: Context, result: Node) -> Node:
+def _finished(context: TorchGraph, result: Node) -> Node:
     return tensors.cast(context, result, context.dtype)
 
 
-def _elementwise(name: str, context: Context, *operands: Any) -> Node:
+def _elementwise(name: str, context: TorchGraph, *operands: Any) -> Node:
     promoted = _promoted(context, *operands, scales=name in _SCALINGS)
     return _finished(context, tensors.apply(context, name, *promoted))
 
@@ -81,7 +81,7 @@ for _overloads, _name in {
     converts(_overloads)(partial(_elementwise, _name))
 
 
-def _sum(name: str, context: Context, a: Any, b: Any, *, alpha: Any) -> Node:
+def _sum(name: str, context: TorchGraph, a: Any, b: Any, *, alpha: Any) -> Node:
     if isinstance(alpha, int | float) and alpha == 1:
         return _elementwise(name, context, a, b)
     first, second = _promoted(context, a, b)
@@ -94,7 +94,7 @@ converts("add.Tensor add.Scalar")(partial(_sum, "add"))
 converts("sub.Tensor sub.Scalar")(partial(_sum, "subtract"))
 
 
-def _logical(name: str, context: Context, *operands: Node) -> Node:
+def _logical(name: str, context: TorchGraph, *operands: Node) -> Node:
     return tensors.apply(context, name, *(tensors.cast(context, x, "bool") for x in operands))
 
 
@@ -103,28 +103,28 @@ for _name in ("and", "or", "xor"):
 
 
 @converts("logical_not")
-def _not(context: Context, a: Node) -> Node:
+def _not(context: TorchGraph, a: Node) -> Node:
     return _logical("bitwise_xor", context, a, tensors.scalar(context, True, "bool"))
 
 
 @converts("bitwise_not")
-def _invert(context: Context, a: Node) -> Node:
+def _invert(context: TorchGraph, a: Node) -> Node:
     return _not(context, a) if context.dtype == "bool" else _elementwise("bitwise_not", context, a)
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
-def _divide(context: Context, a: Any, b: Any, *, rounding_mode: str | None) -> Node:
+def _divide(context: TorchGraph, a: Any, b: Any, *, rounding_mode: str | None) -> Node:
     name = {None: "divide", "floor": "floor_divide", "trunc": "truncate_divide"}[rounding_mode]
     return _elementwise(name, context, a, b)
 
 
 @converts("reciprocal")
-def _reciprocal(context: Context, a: Node) -> Node:
+def _reciprocal(context: TorchGraph, a: Node) -> Node:
     return _elementwise("divide", context, 1, a)
 
 
 @converts("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
-def _power(context: Context, a: Any, exponent: Any) -> Node:
+def _power(context: TorchGraph, a: Any, exponent: Any) -> Node:
     is_fixed = isinstance(exponent, int | float)
     if is_fixed and exponent in _POWERS:
         return _elementwise(_POWERS[exponent], context, a)
@@ -139,7 +139,7 @@ def _power(context: Context, a: Any, exponent: Any) -> Node:
 
 
 @converts("clamp clamp.Tensor hardtanh")
-def _clamp(context: Context, a: Node, least: Any, most: Any) -> Node:
+def _clamp(context: TorchGraph, a: Node, least: Any, most: Any) -> Node:
     limits = {name: x for name, x in (("maximum", least), ("minimum", most)) if x is not None}
     result, *bounds = _promoted(context, a, *limits.values())
     for name, bound in zip(limits, bounds, strict=True):
@@ -148,11 +148,11 @@ def _clamp(context: Context, a: Node, least: Any, most: Any) -> Node:
 
 
 @converts("gelu")
-def _gelu(context: Context, a: Node, *, approximate: str) -> Node:
+def _gelu(context: TorchGraph, a: Node, *, approximate: str) -> Node:
     return _elementwise({"none": "gelu", "tanh": "gelu_tanh"}[approximate], context, a)
 
 
 @converts("where.self")
-def _where(context: Context, condition: Node, a: Any, b: Any) -> Node:
+def _where(context: TorchGraph, condition: Node, a: Any, b: Any) -> Node:
     choices = (context.operand(x, context.dtype) for x in (a, b))
     return tensors.where(context, context.operand(condition, "bool"), *choices)

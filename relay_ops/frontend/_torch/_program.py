@@ -17,7 +17,7 @@ from ..._nodes import Node
 from ..._signature import DETERMINISTIC, OUTPUT_NAMES, STATE
 from .. import _tensors as tensors
 from . import _guards
-from ._context import Context, own_copy, type_name
+from ._context import TorchGraph, own_copy, type_name
 from ._decompositions import decomposed
 from ._interpreter import Interpreter
 from ._private import pytree
@@ -41,7 +41,7 @@ def convert(exported: ExportedProgram, strict: bool) -> tvm.IRModule:
     inputs = _Inputs()
     params = {node: inputs.param(node.name, node.meta.get("val")) for node in users}
     state = {name: inputs.param(name.replace(".", "_"), weights[name]) for name in written}
-    context = Context(program.range_constraints, strict)
+    context = TorchGraph(program.range_constraints, strict)
     attrs: dict[str, Any] = {OUTPUT_NAMES: _output_names(program)}
     if state:
         attrs[STATE] = [own_copy(weights[name]) for name in written]
@@ -115,7 +115,7 @@ class _Inputs:
             self.names[self._lengths[length]] = f"{name}.shape[{axis}]"
         return self._lengths[length]
 
-    def bind(self, context: Context, params: dict[Any, Node | None]) -> dict[Any, Any]:
+    def bind(self, context: TorchGraph, params: dict[Any, Node | None]) -> dict[Any, Any]:
         """Define PyTorch's symbols, and give each placeholder its value."""
         values = {node: node.meta.get("val") for node in params}
         for node, param in params.items():
@@ -139,7 +139,7 @@ class _Inputs:
         context.place = "model"
         return values
 
-    def _number(self, context: Context, name: str, param: Node, example: Any) -> Any:
+    def _number(self, context: TorchGraph, name: str, param: Node, example: Any) -> Any:
         if isinstance(example, torch.SymInt) and (symbol := expression_of(example)).free_symbols:
             number = tensors.item(context, param, context.is_length(symbol))
             self.names[number] = name
@@ -151,7 +151,7 @@ class _Inputs:
         return fixed
 
 
-def _solve(context: Context, expression: sympy.Basic, length: Dim, symbol: sympy.Symbol) -> None:
+def _solve(context: TorchGraph, expression: sympy.Basic, length: Dim, symbol: sympy.Symbol) -> None:
     """Define a symbol that only a derived length, such as `2 * n + 1`, reveals."""
     slope = sympy.diff(expression, symbol)
     if slope.is_Integer and slope > 0:

@@ -11,7 +11,7 @@ from ..._calls import make_call
 from ..._nodes import Node
 from .. import _tensors as tensors
 from .._quantized import QuantizedConstant
-from ._context import Context
+from ._context import TorchGraph
 from ._registry import CONVERTERS
 
 
@@ -24,7 +24,7 @@ def _constant(name: str, node: Any) -> np.ndarray:
 
 def _packed_bags(bits: int, number_type: str) -> Any:
     def convert(
-        context: Context,
+        context: TorchGraph,
         table: Node,
         indices: Node,
         offsets: Node | None,
@@ -49,7 +49,9 @@ def _packed_bags(bits: int, number_type: str) -> Any:
     return convert
 
 
-def _dequantized(context: Context, table: Node, scales: Any, zero_points: Any, block: int) -> Node:
+def _dequantized(
+    context: TorchGraph, table: Node, scales: Any, zero_points: Any, block: int
+) -> Node:
     """The whole table, which is dead code if only gathers and bags read it."""
     codes = _constant("the quantised tensor", table)
     if codes.ndim != 2 or codes.dtype.itemsize != 1 or not codes.size:
@@ -71,23 +73,27 @@ def _dequantized(context: Context, table: Node, scales: Any, zero_points: Any, b
     return whole
 
 
-def _per_tensor(context: Context, table: Node, scale: Any, zero_point: Any, *limits: Any) -> Node:
+def _per_tensor(
+    context: TorchGraph, table: Node, scale: Any, zero_point: Any, *limits: Any
+) -> Node:
     return _dequantized(context, table, scale, zero_point, 0)
 
 
 def _per_channel(
-    context: Context, table: Node, scales: Node, zero_points: Any, axis: int, *limits: Any
+    context: TorchGraph, table: Node, scales: Node, zero_points: Any, axis: int, *limits: Any
 ) -> Node:
     return _dequantized(context, table, scales, zero_points, axis % 2)
 
 
-def _per_group(context: Context, table: Node, scales: Node, zero_points: Any, *rest: Any) -> Node:
+def _per_group(
+    context: TorchGraph, table: Node, scales: Node, zero_points: Any, *rest: Any
+) -> Node:
     _, _, _, group_size, _ = rest
     return _dequantized(context, table, scales, zero_points, group_size)
 
 
 def _ours(operator: spec.Operator) -> Any:
-    def convert(context: Context, *arguments: Any) -> Node:
+    def convert(context: TorchGraph, *arguments: Any) -> Node:
         given = dict(zip(operator.signature.parameters, arguments, strict=True))
         return context.emit(make_call(operator, *operator.split(**given)))
 

@@ -11,7 +11,7 @@ from topi.spec import Dim, product
 from ..._nodes import Node, shape_of
 from ..._scans import kth, top
 from .. import _tensors as tensors
-from ._context import Context
+from ._context import TorchGraph
 from ._registry import converts
 
 Axes = Sequence[int] | int | None
@@ -23,24 +23,28 @@ def _axes(a: Node, dims: Axes) -> list[int]:
     return sorted(axis % a.ty.ndim for axis in listed) if a.ty.ndim else []
 
 
-def _kept(context: Context, result: Node, a: Node, axes: Sequence[int], keepdim: bool) -> Node:
+def _kept(context: TorchGraph, result: Node, a: Node, axes: Sequence[int], keepdim: bool) -> Node:
     shape = [1 if axis in axes else dim for axis, dim in enumerate(shape_of(a))]
     return tensors.reshape(context, result, shape) if keepdim else result
 
 
-def _total(kind: str, context: Context, a: Node, dims: Axes = None, keepdim: bool = False) -> Node:
+def _total(
+    kind: str, context: TorchGraph, a: Node, dims: Axes = None, keepdim: bool = False
+) -> Node:
     axes, typed = _axes(a, dims), tensors.cast(context, a, context.dtype)
     if kind == "mean":
         return _kept(context, tensors.mean(context, typed, axes), a, axes, keepdim)
     return _kept(context, tensors.reduce(context, kind, typed, axes), a, axes, keepdim)
 
 
-def _extreme(kind: str, context: Context, a: Node, dims: Axes = None, keep: bool = False) -> Node:
+def _extreme(
+    kind: str, context: TorchGraph, a: Node, dims: Axes = None, keep: bool = False
+) -> Node:
     tensors.require_members(context, a, axes := _axes(a, dims))
     return _kept(context, tensors.folded(context, kind, a, axes), a, axes, keep)
 
 
-def _position(kind: str, context: Context, a: Node, axis: int | None, keepdim: bool) -> Node:
+def _position(kind: str, context: TorchGraph, a: Node, axis: int | None, keepdim: bool) -> Node:
     tensors.require_members(context, a, axes := _axes(a, axis))
     if axis is None or not axes:
         found = tensors.arg_extreme(context, kind, _flat(context, a), 0)
@@ -49,7 +53,7 @@ def _position(kind: str, context: Context, a: Node, axis: int | None, keepdim: b
     return _kept(context, found, a, axes, keepdim)
 
 
-def _with_position(kind: str, context: Context, a: Node, axis: int, keepdim: bool) -> list[Node]:
+def _with_position(kind: str, context: TorchGraph, a: Node, axis: int, keepdim: bool) -> list[Node]:
     return [find(kind, context, a, axis, keepdim) for find in (_extreme, _position)]
 
 
@@ -62,18 +66,18 @@ for _kind in ("max", "min"):
     converts(f"{_kind}.dim")(partial(_with_position, _kind))
 
 
-def _flat(context: Context, a: Node) -> Node:
+def _flat(context: TorchGraph, a: Node) -> Node:
     return tensors.reshape(context, a, [context.simplify(product(shape_of(a)))])
 
 
 @converts("any any.dim any.dims")
-def _any(context: Context, a: Node, dims: Axes = None, keepdim: bool = False) -> Node:
+def _any(context: TorchGraph, a: Node, dims: Axes = None, keepdim: bool = False) -> Node:
     axes = [] if isinstance(dims, Sequence) and not dims else _axes(a, dims)
     found = tensors.folded(context, "max", tensors.cast(context, a, "bool"), axes)
     return tensors.cast(context, _kept(context, found, a, axes, keepdim), context.dtype)
 
 
-def _along(function: Any, context: Context, a: Node, axis: int) -> Node:
+def _along(function: Any, context: TorchGraph, a: Node, axis: int) -> Node:
     """A Relax operator along one axis that keeps the shape, computed in a wide type."""
     typed = tensors.cast(context, a, context.dtype)
     wide = tensors.cast(context, typed, tensors.wide_type(context.dtype))
@@ -88,7 +92,7 @@ converts("_softmax")(partial(_along, relax.op.nn.softmax))
 converts("_log_softmax")(partial(_along, relax.op.nn.log_softmax))
 
 
-def _ordered(context: Context, a: Node, axis: int, down: bool, count: Dim | None) -> list[Node]:
+def _ordered(context: TorchGraph, a: Node, axis: int, down: bool, count: Dim | None) -> list[Node]:
     if not a.ty.ndim:
         return [a, tensors.scalar(context, 0, "int64")]
     if tensors.is_empty(shape := context.shape):
@@ -97,25 +101,25 @@ def _ordered(context: Context, a: Node, axis: int, down: bool, count: Dim | None
 
 
 @converts("sort sort.stable")
-def _sort(context: Context, a: Node, *, dim: int, descending: bool, stable: Any = None) -> Any:
+def _sort(context: TorchGraph, a: Node, *, dim: int, descending: bool, stable: Any = None) -> Any:
     """Always stable."""
     return _ordered(context, a, dim, descending, None)
 
 
 @converts("topk")
-def _topk(context: Context, a: Node, k: Dim, axis: int, largest: bool, in_order: bool) -> Any:
+def _topk(context: TorchGraph, a: Node, k: Dim, axis: int, largest: bool, in_order: bool) -> Any:
     """Always in order."""
     return _ordered(context, a, axis, largest, k)
 
 
 @converts("kthvalue")
-def _kthvalue(context: Context, a: Node, k: Dim, axis: int, keepdim: bool) -> list[Node]:
+def _kthvalue(context: TorchGraph, a: Node, k: Dim, axis: int, keepdim: bool) -> list[Node]:
     """Among equal values, the position is that which a stable sort would put there."""
     found = kth(context.builder, a if a.ty.ndim else _flat(context, a), axis, k)
     return [tensors.reshape(context, x, context.shape) for x in found]
 
 
 @converts("searchsorted.Tensor")
-def _search(context: Context, ordered: Node, a: Node, *, right: bool, side: str | None) -> Node:
+def _search(context: TorchGraph, ordered: Node, a: Node, *, right: bool, side: str | None) -> Node:
     found = tensors.search_sorted(context, ordered, a, right or side == "right")
     return tensors.cast(context, found, context.dtype)

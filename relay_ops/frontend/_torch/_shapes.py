@@ -12,19 +12,19 @@ from ... import _operators as ours
 from ..._kernels import Pattern
 from ..._nodes import Node, shape_of
 from .. import _tensors as tensors
-from ._context import Context
+from ._context import TorchGraph
 from ._private import is_contiguous_or_false
 from ._registry import converts
 from ._symbols import expression_of
 
 
 @converts("alias clone detach lift_fresh lift_fresh_copy _to_copy")
-def _same(context: Context, a: Node) -> Node:
+def _same(context: TorchGraph, a: Node) -> Node:
     return tensors.cast(context, a, context.dtype)
 
 
 @converts("copy")
-def _copy(context: Context, a: Node, source: Any) -> Node:
+def _copy(context: TorchGraph, a: Node, source: Any) -> Node:
     values = context.operand(source, context.dtype)
     if (extra := values.ty.ndim - a.ty.ndim) > 0:
         values = tensors.reshape(context, values, shape_of(values)[extra:])
@@ -32,27 +32,27 @@ def _copy(context: Context, a: Node, source: Any) -> Node:
 
 
 @converts("full")
-def _full(context: Context, shape: Sequence[Dim], number: Any) -> Node:
+def _full(context: TorchGraph, shape: Sequence[Dim], number: Any) -> Node:
     return tensors.full(context, shape, number, context.dtype)
 
 
 @converts("full_like fill.Scalar")
-def _full_like(context: Context, a: Node, number: Any) -> Node:
+def _full_like(context: TorchGraph, a: Node, number: Any) -> Node:
     return _full(context, shape_of(a), number)
 
 
 @converts("empty.memory_format empty_strided empty_permuted")
-def _empty(context: Context, shape: Sequence[Dim], order: Any = None) -> Node:
+def _empty(context: TorchGraph, shape: Sequence[Dim], order: Any = None) -> Node:
     return _full(context, shape, 0)
 
 
 @converts("scalar_tensor")
-def _scalar_tensor(context: Context, number: Any) -> Node:
+def _scalar_tensor(context: TorchGraph, number: Any) -> Node:
     return context.operand(number, context.dtype)
 
 
 @converts("arange.start_step")
-def _arange(context: Context, start: Any, end: Any, step: Any) -> Node:
+def _arange(context: TorchGraph, start: Any, end: Any, step: Any) -> Node:
     """`end` only sets the length, which is PyTorch's."""
     if not isinstance(count := context.shape[0], int):
         context.require(i64(count) >= 0, "the range has {} elements", count)
@@ -65,30 +65,30 @@ def _arange(context: Context, start: Any, end: Any, step: Any) -> Node:
     return tensors.cast(context, result, context.dtype)
 
 
-def _with_inferred(context: Context, shape: Sequence[Dim]) -> list[Dim]:
+def _with_inferred(context: TorchGraph, shape: Sequence[Dim]) -> list[Dim]:
     """`shape` with PyTorch's length in the place of -1."""
     pairs = zip(shape, context.recorded.shape, strict=True)
     return [context.length(expression_of(y)) if is_constant(x, -1) else x for x, y in pairs]
 
 
 @converts("view")
-def _view(context: Context, a: Node, shape: Sequence[Dim]) -> Node:
+def _view(context: TorchGraph, a: Node, shape: Sequence[Dim]) -> Node:
     return tensors.reshape(context, a, _with_inferred(context, shape))
 
 
 @converts("expand")
-def _expand(context: Context, a: Node, shape: Sequence[Dim]) -> Node:
+def _expand(context: TorchGraph, a: Node, shape: Sequence[Dim]) -> Node:
     return tensors.broadcast_to(context, a, _with_inferred(context, shape))
 
 
 @converts("unsqueeze")
-def _unsqueeze(context: Context, a: Node, axis: int) -> Node:
+def _unsqueeze(context: TorchGraph, a: Node, axis: int) -> Node:
     shape, at = shape_of(a), axis % (a.ty.ndim + 1)
     return tensors.reshape(context, a, [*shape[:at], 1, *shape[at:]])
 
 
 @converts("squeeze.dims")
-def _squeeze(context: Context, a: Node, axes: Sequence[int]) -> Node:
+def _squeeze(context: TorchGraph, a: Node, axes: Sequence[int]) -> Node:
     shape = shape_of(a)
     listed = {axis % len(shape) for axis in axes} if shape else set()
     for axis in listed:
@@ -103,14 +103,14 @@ converts("permute")(tensors.permute)
 
 
 @converts("cat")
-def _concatenate(context: Context, parts: Sequence[Node], axis: int) -> Node:
+def _concatenate(context: TorchGraph, parts: Sequence[Node], axis: int) -> Node:
     rank = context.recorded.ndim  # an empty vector may stand beside tensors of any rank
     typed = [tensors.cast(context, x, context.dtype) for x in parts if x.ty.ndim == rank]
     return tensors.concat(context, typed, axis % rank)
 
 
 @converts("repeat")
-def _repeat(context: Context, a: Node, counts: Sequence[Dim]) -> Node:
+def _repeat(context: TorchGraph, a: Node, counts: Sequence[Dim]) -> Node:
     own = (1,) * (len(counts) - a.ty.ndim) + shape_of(a)
     lined = tensors.reshape(context, a, [x for dim in own for x in (1, dim)])
     pairs = list(zip(counts, own, strict=True))
@@ -119,27 +119,27 @@ def _repeat(context: Context, a: Node, counts: Sequence[Dim]) -> Node:
 
 
 @converts("flip")
-def _flip(context: Context, a: Node, axes: Sequence[int]) -> Node:
+def _flip(context: TorchGraph, a: Node, axes: Sequence[int]) -> Node:
     flipped = {axis % max(a.ty.ndim, 1) for axis in axes}
     key = tuple(slice(None, None, -1 if axis in flipped else None) for axis in range(a.ty.ndim))
     return context.emit(ours.index(a, key)) if key else a
 
 
 @converts("constant_pad_nd")
-def _pad(context: Context, a: Node, widths: Sequence[Dim], number: Any) -> Node:
+def _pad(context: TorchGraph, a: Node, widths: Sequence[Dim], number: Any) -> Node:
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
     return tensors.pad(context, a, [(0, 0)] * (a.ty.ndim - len(pairs)) + pairs[::-1], number)
 
 
 @converts("unfold")
-def _unfold(context: Context, a: Node, axis: int, size: Dim, step: Dim) -> Node:
+def _unfold(context: TorchGraph, a: Node, axis: int, size: Dim, step: Dim) -> Node:
     if not a.ty.ndim:
         return tensors.reshape(context, a, [size])
     return tensors.windows(context, a, axis % a.ty.ndim, size, step)
 
 
 @converts("diagonal")
-def _diagonal(context: Context, a: Node, offset: int, first: int, second: int) -> Node:
+def _diagonal(context: TorchGraph, a: Node, offset: int, first: int, second: int) -> Node:
     shape = shape_of(a)
     starts = {first % len(shape): max(-offset, 0), second % len(shape): max(offset, 0)}
     room = [i64(shape[axis]) - start for axis, start in starts.items()]
@@ -155,7 +155,7 @@ def _diagonal(context: Context, a: Node, offset: int, first: int, second: int) -
 
 @converts("as_strided")
 def _as_strided(
-    context: Context, a: Node, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
+    context: TorchGraph, a: Node, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
 ) -> Node:
     """Only of a tensor whose elements are its storage, since we keep no storage apart."""
     stored = context.node.args[0].meta["val"]

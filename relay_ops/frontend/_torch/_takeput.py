@@ -11,11 +11,13 @@ from topi import spec
 from ..._calls import make_call
 from ..._nodes import Node
 from .. import _tensors as tensors
-from ._context import Context, is_tensor
+from ._context import TorchGraph, is_tensor
 from ._registry import CONVERTERS
 
 
-def _call(operator: spec.Operator, context: Context, *arguments: Any, deterministic: bool) -> Any:
+def _call(
+    operator: spec.Operator, context: TorchGraph, *arguments: Any, deterministic: bool
+) -> Any:
     context.deterministic |= deterministic
     given = dict(zip(operator.signature.parameters, arguments, strict=True))
     recipe = spec.Selector.parse(given.get("recipe", ""))
@@ -30,7 +32,7 @@ def _call(operator: spec.Operator, context: Context, *arguments: Any, determinis
     return [result] if isinstance(context.node.meta["val"], list | tuple) else result
 
 
-def _with_bounds(context: Context, form: str, arguments: Sequence[Node]) -> list[Any]:
+def _with_bounds(context: TorchGraph, form: str, arguments: Sequence[Node]) -> list[Any]:
     """A key's arguments, with the bounds of slices as integers rather than 0-d tensors."""
     bounds = {
         at
@@ -41,7 +43,7 @@ def _with_bounds(context: Context, form: str, arguments: Sequence[Node]) -> list
     return [_integer(context, x) if str(k) in bounds else x for k, x in enumerate(arguments)]
 
 
-def _integer(context: Context, bound: Any) -> Any:
+def _integer(context: TorchGraph, bound: Any) -> Any:
     is_constant = isinstance(bound, tvm.ir.GenericConst)
     return int(bound.value.numpy()) if is_constant else tensors.item(context, bound)
 

@@ -16,10 +16,10 @@ from ._choose import choose
 from ._ids import forget_groupings
 from ._log import log, note_graph
 from ._off_the_edges import move_off_the_edges
-from ._plan import Plan
+from ._plan import JobList
 from ._prepare import prepare
 from ._recompute import partition
-from ._region import Limits
+from ._region import Cutoffs
 from ._rewrite import fuse
 from ._second_order import SecondOrder
 from ._transformed import TransformedBackward
@@ -67,18 +67,18 @@ def compile_graph(
     )
 
 
-def _limits(options: Mapping[str, int]) -> Limits:
-    names = [field.name for field in fields(Limits) if field.init]
+def _limits(options: Mapping[str, int]) -> Cutoffs:
+    names = [field.name for field in fields(Cutoffs) if field.init]
     for name, value in options.items():
         if name not in names:
             raise ValueError(f"takeput has no option {name!r}; it has {' and '.join(names)}")
         if not isinstance(value, int) or value < 0:
             raise ValueError(f"the option {name} must be a count, not {value!r}")
-    return Limits(**options)
+    return Cutoffs(**options)
 
 
 class _Compilation:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Cutoffs) -> None:
         self.limits = limits
         self.fuses = self.has_backward = self.is_random = False
 
@@ -90,7 +90,7 @@ class _Compilation:
         forward, backward = partition(joint, inputs, num_fwd_outputs, **others)
         # The backward graph is only compiled when it first runs.
         self.fuses = not all(
-            objection for _, objection in choose(Plan(backward.graph), self.limits)
+            objection for _, objection in choose(JobList(backward.graph), self.limits)
         )
         return forward, backward
 

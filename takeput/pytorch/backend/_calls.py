@@ -21,7 +21,7 @@ from ._captured import non_parameter_inputs, unfused, written_inputs
 from ._log import log
 from ._replay import Alias, Gradients, Modes, random_states
 from ._second_order import SecondOrder
-from ._twice_traced import Pattern
+from ._twice_traced import GradientRequest
 
 Histories = dict[int, tuple[Any, Any]]  # by an input's position
 _TOLERANCE = 1e-5  # between two runs of one fused graph, for PyTorch's operators that use atomics
@@ -57,14 +57,14 @@ class CompiledGraph:
             return self.fused(*inputs)
         if (results := self.second_order.run(self, inputs)) is not None:
             return results
-        call = _Call(self, inputs)
+        call = _ReplayableCall(self, inputs)
         histories = _histories(inputs, self.non_parameters)
         results = self.fused(*inputs)
         call.watch(*_find_backward(results, histories, _histories(inputs, self.written)))
         return results
 
 
-class _Place(NamedTuple):
+class _ResultPlace(NamedTuple):
     """Where a result of the fused graph's autograd node reaches the caller."""
 
     position: int  # among the graph's results, and then its inputs, which it may write to
@@ -82,20 +82,20 @@ def _histories(inputs: Sequence[Any], positions: Iterable[int]) -> Histories:
 
 def _find_backward(
     results: Sequence[Any], histories: Histories, written: Histories
-) -> tuple[Any, dict[int, _Place]]:
+) -> tuple[Any, dict[int, _ResultPlace]]:
     """The autograd node that a call has made, or None, and the place of each of its results.
 
     `histories` are the inputs' from before the call, and `written` those from after it.
     """
-    edges: list[tuple[Any, int, _Place]] = []
+    edges: list[tuple[Any, int, _ResultPlace]] = []
     for k, result in enumerate(results):
         if isinstance(result, Tensor) and not result.is_leaf:
             is_own = isinstance(result.grad_fn, BackwardCFunction) or base_of(result) is None
             owner = result if is_own else base_of(result)
-            edges.append((owner.grad_fn, owner.output_nr, _Place(k, not is_own)))
+            edges.append((owner.grad_fn, owner.output_nr, _ResultPlace(k, not is_own)))
     for k, (own, of_base) in written.items():
         if own is not histories.get(k, (None,))[0]:  # AOTAutograd has copied a result into it
-            place = _Place(len(results) + k, False)
+            place = _ResultPlace(len(results) + k, False)
             edges += [(x, number, place) for x, number in (of_base or own).next_functions[1:]]
     earlier = [node for pair in histories.values() for node in pair]
     new = [x for x in edges if isinstance(x[0], BackwardCFunction) and x[0] not in earlier]
@@ -113,7 +113,7 @@ def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-class _Call:
+class _ReplayableCall:
     """What a replay needs of one call. Its autograd node holds it."""
 
     def __init__(self, graph: CompiledGraph, inputs: Sequence[Any]) -> None:
@@ -130,7 +130,7 @@ class _Call:
         self._random_states = random_states(inputs) if graph.is_random else {}
         self._post_hook: Any = None
 
-    def watch(self, node: Any, places: dict[int, _Place]) -> None:
+    def watch(self, node: Any, places: dict[int, _ResultPlace]) -> None:
         if node is not None:
             self._node, self._places = weakref.ref(node), places
             node.register_prehook(self._before_backward)
@@ -175,12 +175,12 @@ class _Call:
         graph.second_order.expect(self._pattern(starts, incoming))
         return self._gradients(graph.unfused, starts, incoming, True)
 
-    def _pattern(self, starts: list[Any], incoming: Gradients) -> Pattern:
+    def _pattern(self, starts: list[Any], incoming: Gradients) -> GradientRequest:
         given = {self._places[k].position: x for k, x in enumerate(incoming) if x is not None}
         edges = [
             x.grad_fn.next_functions[0][0] if getattr(x, "grad_fn", None) else None for x in starts
         ]
-        return Pattern.of(given, edges)
+        return GradientRequest.of(given, edges)
 
     def _starts(self) -> list[Any]:
         """The inputs. Each that needs a gradient has a node of its own, which leads to its edge."""

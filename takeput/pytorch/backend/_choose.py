@@ -8,15 +8,15 @@ from torch.fx import Node
 
 from ._in_place import OVERWRITING
 from ._ops import Kind
-from ._plan import Job, Plan
+from ._plan import Job, JobList
 from ._prepare import is_gathered
-from ._region import Limits
+from ._region import Cutoffs
 from ._shapes import WIDE_ELEMENTS, elements, row_elements, shape_of
 
 _WIDEST_ROW = 1 << 14  # elements, of work that has no index
 
 
-def choose(plan: Plan, limits: Limits) -> Iterator[tuple[Job, str | None]]:
+def choose(plan: JobList, limits: Cutoffs) -> Iterator[tuple[Job, str | None]]:
     """Each job, with the reason if it stays with PyTorch."""
     grouped = {job.grouping.ids for job in plan.jobs if job.grouping and _pays_for_grouping(job)}
     for job in plan.jobs:
@@ -26,7 +26,7 @@ def choose(plan: Plan, limits: Limits) -> Iterator[tuple[Job, str | None]]:
             yield job, _objection(job, limits)
 
 
-def least_rows(job: Job, limits: Limits) -> int:
+def least_rows(job: Job, limits: Cutoffs) -> int:
     """For work on edges this never depends on the job. So a value that two jobs compute has the
     same bits in both, which it might not if one of them were PyTorch's."""
     if job.is_on_edges and _work(job) != [Kind.GATHER]:
@@ -59,7 +59,7 @@ def _pays_for_grouping(job: Job) -> bool:
     return job.is_wide or any(map(is_gathered, job.ops))
 
 
-def _objection(job: Job, limits: Limits) -> str | None:
+def _objection(job: Job, limits: Cutoffs) -> str | None:
     work, first = _work(job), next(iter(job.results))
     if work == [Kind.GATHER] and _slice_elements(job, first) < WIDE_ELEMENTS:
         return "there is nothing to fuse it with, and its rows are narrow"

@@ -24,7 +24,7 @@ class SplitLoopError(Exception):
 
 
 @dataclass(frozen=True)
-class Loops:
+class LoopRanges:
     lengths: dict[sympy.Symbol, Size]
     splittable: frozenset[sympy.Symbol]
 

@@ -41,7 +41,7 @@ from ._shapes import (
 )
 
 if TYPE_CHECKING:
-    from ._translate import Reader
+    from ._translate import NodeReader
 
 aten = torch.ops.aten
 # Each reduction's combiner, the term of an element, and what is done with the total.
@@ -87,7 +87,7 @@ def _on_operands(node: Node, kind: Kind, build: Build, *operands: Node) -> Op:
     return Op(kind, shape[0], build, rows, tuple(x for x in operands if x not in rows))
 
 
-def _view(node: Node, moved: Callable[["Reader", Coordinates], Coordinates]) -> Op:
+def _view(node: Node, moved: Callable[["NodeReader", Coordinates], Coordinates]) -> Op:
     source = node.all_input_nodes[0]
     build: Build = lambda reader, at: reader.value(source, moved(reader, at))  # noqa: E731
     return Op(Kind.FREE, shape_of(node)[0], build, (source,))
@@ -156,7 +156,7 @@ def _concatenation(node: Node) -> Op:
     require(axis, "it joins rows, not their parts")
     require(len(parts) <= _MOST_PARTS, f"it has more than {_MOST_PARTS} parts")
 
-    def build(reader: "Reader", at: Coordinates) -> Term:
+    def build(reader: "NodeReader", at: Coordinates) -> Term:
         ends = list(accumulate(reader.shape(x)[axis] for x in parts))
 
         def from_part(k: int) -> Term:
@@ -188,7 +188,7 @@ def _elementwise(node: Node) -> Op:
     is_real = all(isinstance(given.get(x), Node | int | float) for x in names)
     require(is_real, "of its options")
 
-    def operand(reader: "Reader", at: Coordinates, name: str) -> Term:
+    def operand(reader: "NodeReader", at: Coordinates, name: str) -> Term:
         value, stays_wide = given[name], (packet, name) in UNROUNDED_SCALARS
         if not isinstance(value, Node):
             number = Number(float(value) if common in FLOATS else value)
@@ -200,7 +200,7 @@ def _elementwise(node: Node) -> Op:
         is_repeated = names.count(name) > 1 or count_of(value) != count_of(node)
         return reader.value_as(value, broadcast(at, reader.shape(value)), dtype, is_repeated)
 
-    def build(reader: "Reader", at: Coordinates) -> Term:
+    def build(reader: "NodeReader", at: Coordinates) -> Term:
         value = _filled(formula, **{x: operand(reader, at, x) for x in dict.fromkeys(names)})
         return value if dtype_of(node) == torch.bool else cast(value, dtype_of(node))
 
@@ -217,8 +217,8 @@ def _reduce(node: Node) -> Op:
     axes = {axis % rank for axis in given.get("dim") or range(rank)}
     kept = [axis for axis in range(rank) if axis not in axes]
 
-    def build(reader: "Reader", at: Coordinates) -> Term:
-        def term(inner: "Reader", everywhere: Coordinates) -> Term:
+    def build(reader: "NodeReader", at: Coordinates) -> Term:
+        def term(inner: "NodeReader", everywhere: Coordinates) -> Term:
             return _filled(each, x=inner.value_as(source, everywhere, dtype))
 
         shape = reader.shape(source)

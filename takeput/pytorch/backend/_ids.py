@@ -21,14 +21,14 @@ _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-class Grouping(NamedTuple):
+class GroupedOrder(NamedTuple):
     order: torch.Tensor
     offsets: torch.Tensor
 
 
 class _Known(NamedTuple):
     copy: torch.Tensor
-    groupings: dict[int, Grouping]  # by the number of groups
+    groupings: dict[int, GroupedOrder]  # by the number of groups
     storage: StorageWeakRef  # and the address at which the ids were last seen
     address: int
 
@@ -41,24 +41,24 @@ def forget_groupings() -> None:
     _known.clear()
 
 
-class Lookup:
+class CheckedIds:
     """A node of the graph. It looks at its ids once a kernel needs them, and then only once."""
 
     def __init__(self, ids: torch.Tensor) -> None:
-        self._ids, self._wrapped = ids, dict[int, Lookup]()
+        self._ids, self._wrapped = ids, dict[int, CheckedIds]()
         self._ordered: dict[torch.Tensor, torch.Tensor] = {}
 
     @cached_property
     def values(self) -> torch.Tensor:
         return self._ids.contiguous().view(-1)
 
-    def below(self, limit: int, wraps: bool) -> "Lookup | None":
+    def below(self, limit: int, wraps: bool) -> "CheckedIds | None":
         """These ids as positions in `range(limit)`. None if one of them is not valid."""
         low, high = self._bounds
         if high >= limit or low < -limit * wraps:
             return None
         if low < 0 and limit not in self._wrapped:
-            self._wrapped[limit] = Lookup(self.values % limit)
+            self._wrapped[limit] = CheckedIds(self.values % limit)
         return self._wrapped[limit] if low < 0 else self
 
     def part(self, name: str, count: int) -> torch.Tensor:
@@ -66,13 +66,13 @@ class Lookup:
         if name == "ids":
             return self.values
         if (found := self._groupings.get(count)) is None:
-            found = Grouping(*run(spec.group, (self.values, count), ("strict",)))
+            found = GroupedOrder(*run(spec.group, (self.values, count), ("strict",)))
             for old in list(self._groupings)[:-1]:
                 self._groupings.pop(old, None)
             self._groupings[count] = found
         return found.order if name == "order" else found.offsets
 
-    def in_order(self, grouping: "Lookup", count: int) -> torch.Tensor:
+    def in_order(self, grouping: "CheckedIds", count: int) -> torch.Tensor:
         """These ids, in the order of other ids' `count` groups."""
         order = grouping.part("order", count)
         if order not in self._ordered:
@@ -85,7 +85,7 @@ class Lookup:
         return list(map(int, bounds)) if self.values.is_cpu else torch.stack(bounds).tolist()
 
     @cached_property
-    def _groupings(self) -> dict[int, Grouping]:
+    def _groupings(self) -> dict[int, GroupedOrder]:
         global _known
         values, address, known = self.values, self._ids.data_ptr(), _known
         found = next((x for x in reversed(known) if _are_equal(x.copy, values)), None)

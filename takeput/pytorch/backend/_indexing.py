@@ -42,7 +42,7 @@ from ._shapes import (
 )
 
 if TYPE_CHECKING:
-    from ._translate import Reader
+    from ._translate import NodeReader
 
 aten = torch.ops.aten
 _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin": "min"}
@@ -67,7 +67,7 @@ def read_graph(graph: torch.fx.Graph) -> tuple[dict[Node, Op], dict[Node, str]]:
 
 
 @dataclass(frozen=True)
-class Lookup:
+class IndexAxes:
     """An index, and the axes of a selection along which its ids run."""
 
     index: Index
@@ -76,24 +76,24 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Selection:
+class AtenSelection:
     """The elements that a gather reads or a scatter writes."""
 
     shape: Shape
-    places: tuple[int | Lookup, ...]  # for each axis of the array: one of ours, or an index
+    places: tuple[int | IndexAxes, ...]  # for each axis of the array: one of ours, or an index
 
     @property
-    def lookups(self) -> list[Lookup]:
-        return [x for x in self.places if isinstance(x, Lookup)]
+    def lookups(self) -> list[IndexAxes]:
+        return [x for x in self.places if isinstance(x, IndexAxes)]
 
-    def subscripts(self, reader: "Reader", at: Coordinates) -> list[Term]:
+    def subscripts(self, reader: "NodeReader", at: Coordinates) -> list[Term]:
         shape = reader.sizes(self.shape)
 
-        def looked_up(lookup: Lookup) -> Term:
+        def looked_up(lookup: IndexAxes) -> Term:
             own = [[sequence[axis] for axis in lookup.axes] for sequence in (at, shape)]
             return reader.index(lookup.index, flat(*own))
 
-        return [looked_up(x) if isinstance(x, Lookup) else as_term(at[x]) for x in self.places]
+        return [looked_up(x) if isinstance(x, IndexAxes) else as_term(at[x]) for x in self.places]
 
     def chooses_slices(self, array: Shape) -> bool:
         """Whether one index stands for neighbouring axes, and the other axes are taken whole."""
@@ -112,7 +112,7 @@ def _indexing_op(node: Node) -> Op:
     return _READERS[packet_of(node)](node, *node.args, **node.kwargs)
 
 
-def _lookup(index: Node, limit: Any, first_axis: int, wraps: bool = False) -> Lookup:
+def _lookup(index: Node, limit: Any, first_axis: int, wraps: bool = False) -> IndexAxes:
     """Looks through the views that reshape an index or repeat it."""
     require(dtype_of(index) in INDEX_TYPES, "its index is a mask")
     shape, strides = shape_of(index), map(example, tensor_of(index).stride())
@@ -125,10 +125,10 @@ def _lookup(index: Node, limit: Any, first_axis: int, wraps: bool = False) -> Lo
         found = len(chain) - 1 if count_of(source) == prod(shape[k] for k in axes) else found
     axes = axes if found else [k for k, length in enumerate(shape) if length != 1]
     own = tuple(first_axis + k for k in axes)
-    return Lookup(Index(chain[found], limit, wraps), own, tuple(chain[:found]))
+    return IndexAxes(Index(chain[found], limit, wraps), own, tuple(chain[:found]))
 
 
-def _by_key(array: Shape, key: Sequence[Node | None], wraps: bool) -> Selection:
+def _by_key(array: Shape, key: Sequence[Node | None], wraps: bool) -> AtenSelection:
     """As NumPy indexes with arrays. Those that are apart put their axes first."""
     given = {axis: x for axis, x in enumerate(key) if x is not None}
     rank = max(len(shape_of(x)) for x in given.values())
@@ -138,21 +138,21 @@ def _by_key(array: Shape, key: Sequence[Node | None], wraps: bool) -> Selection:
     )
     start = min(given) if max(given) - min(given) < len(given) else 0
     others = [axis for axis in range(len(array)) if axis not in given]
-    places: dict[int, int | Lookup] = {x: k + rank * (k >= start) for k, x in enumerate(others)}
+    places: dict[int, int | IndexAxes] = {x: k + rank * (k >= start) for k, x in enumerate(others)}
     for axis, index in given.items():
         require_broadcast(shape_of(index), block)
         places[axis] = _lookup(index, array[axis], start + rank - len(shape_of(index)), wraps)
     lengths = [array[axis] for axis in others]
     shape = (*lengths[:start], *map(sympify, block), *lengths[start:])
-    return Selection(shape, tuple(places[axis] for axis in range(len(array))))
+    return AtenSelection(shape, tuple(places[axis] for axis in range(len(array))))
 
 
-def _along(array: Node, axis: int, index: Node) -> Selection:
+def _along(array: Node, axis: int, index: Node) -> AtenSelection:
     require(shape_of(array), "it indexes a scalar")
     return _by_key(shape_of(array), [None] * (axis % len(shape_of(array))) + [index], False)
 
 
-def _by_element(array: Node, axis: int, index: Node) -> Selection:
+def _by_element(array: Node, axis: int, index: Node) -> AtenSelection:
     own, shape = shape_of(array), shape_of(index)
     require(own and len(own) == len(shape), "it indexes a scalar")
     axis %= len(own)
@@ -163,10 +163,10 @@ def _by_element(array: Node, axis: int, index: Node) -> Selection:
     )
     require(all(fits), "its index is not known to fit")
     places = (_lookup(index, own[k], 0) if k == axis else k for k in range(len(own)))
-    return Selection(shape, tuple(places))
+    return AtenSelection(shape, tuple(places))
 
 
-def _op(kind: Kind, selection: Selection, build: Any, **others: Any) -> Op:
+def _op(kind: Kind, selection: AtenSelection, build: Any, **others: Any) -> Op:
     lookups = selection.lookups
     require(selection.shape, "it selects one element")
     views = tuple(view for x in lookups for view in x.views)
@@ -174,10 +174,10 @@ def _op(kind: Kind, selection: Selection, build: Any, **others: Any) -> Op:
     return Op(kind, selection.shape[0], build, indices=indices, index_views=views, **others)
 
 
-def _gather(node: Node, table: Node, selection: Selection) -> Op:
+def _gather(node: Node, table: Node, selection: AtenSelection) -> Op:
     require(count_of(node) == prod(selection.shape), "its shape is not known")
 
-    def build(reader: "Reader", at: Coordinates) -> Term:
+    def build(reader: "NodeReader", at: Coordinates) -> Term:
         own = reader.loops.reshaped(at, reader.shape(node), reader.sizes(selection.shape))
         return reader.stored(table, selection.subscripts(reader, own))
 
@@ -188,7 +188,7 @@ def _scatter(
     node: Node,
     base: Node | None,
     values: Node,
-    selection: Selection,
+    selection: AtenSelection,
     reduce: str = "sum",
     include_self: bool = True,
     alpha: float = 1,
@@ -203,11 +203,11 @@ def _scatter(
     )
     require_broadcast(shape_of(values), shape)
 
-    def update(reader: "Reader", at: Coordinates) -> Term:
+    def update(reader: "NodeReader", at: Coordinates) -> Term:
         value = reader.value(values, broadcast(at, reader.shape(values)))
         return value if alpha == 1 else apply("multiply", value, cast(Number(float(alpha)), dtype))
 
-    def build(reader: "Reader", at: Coordinates) -> Term:
+    def build(reader: "NodeReader", at: Coordinates) -> Term:
         total = reader.scattered(node, combiner, selection, update, at)
         needs_base = base and not (include_self and combiner == "add" and _is_zeros(base))
         before = reader.value(base, at, not include_self) if base and needs_base else None
@@ -238,7 +238,7 @@ def _is_zeros(node: Node) -> bool:
     return packet_of(node) is aten.zeros or (packet_of(node) is aten.full and node.args[1] == 0)
 
 
-def _scatter_by(select: Callable[[Node, int, Node], Selection]) -> Callable[..., Op]:
+def _scatter_by(select: Callable[[Node, int, Node], AtenSelection]) -> Callable[..., Op]:
     def read(
         node: Node, base: Node, axis: int, index: Node, values: Node, *how: Any, **options: Any
     ) -> Op:

@@ -33,7 +33,7 @@ from ._shapes import WIDE_ELEMENTS, example
 _NUMBERS = int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size
 
 
-class _Part(NamedTuple):
+class _Columns(NamedTuple):
     """`sign` times a node, in some columns of a product's operand, after some `keys` select."""
 
     node: Node
@@ -141,7 +141,7 @@ class _Mover:
         weight, has_outputs_first = weight_of(node)  # type: ignore[misc]
         if (rows := value_of(node.args[0])) is None or not rows.ndim or not _is_wide(_width(rows)):
             return
-        parts = list(self._parts(_Part(node.args[0], 0, _width(rows), 1, ())))
+        parts = list(self._parts(_Columns(node.args[0], 0, _width(rows), 1, ())))
         if not (moved := [x for x in parts if self._can_move(x)]):
             return
         for part in parts:
@@ -149,7 +149,7 @@ class _Mover:
         with self._graph.inserting_before(node):
             weight = weight if has_outputs_first else self._call(torch.t, weight)
             bias = argument(node, 2, "bias") if has_outputs_first else None
-            by_table: dict[tuple[Node, Gather, str], list[_Part]] = {}
+            by_table: dict[tuple[Node, Gather, str], list[_Columns]] = {}
             for part in moved:
                 key = self._table_of(part.node), self._gathers[part.node], repr(part.keys)
                 by_table.setdefault(key, []).append(part)
@@ -170,7 +170,7 @@ class _Mover:
                 total = self._call(operator.add, total, term)
         self._replace(node, total)
 
-    def _parts(self, whole: _Part) -> Iterator[_Part]:
+    def _parts(self, whole: _Columns) -> Iterator[_Columns]:
         """Looks through concatenations, sums and selections, as far as that frees a gather."""
         inner = [x for part in self._opened(whole) for x in self._parts(part)]
         movable = list(map(self._can_move, inner))
@@ -183,7 +183,7 @@ class _Mover:
         else:
             yield whole
 
-    def _opened(self, whole: _Part) -> list[_Part]:
+    def _opened(self, whole: _Columns) -> list[_Columns]:
         node, name, value = whole.node, name_of_call(whole.node), value_of(whole.node)
         if node not in self._recent or self._can_move(whole) or not is_pure(node):
             return []
@@ -209,7 +209,7 @@ class _Mover:
         )
         return found if are_alike else []
 
-    def _can_move(self, part: _Part) -> bool:
+    def _can_move(self, part: _Columns) -> bool:
         if (gather := self._gathers.get(part.node)) is None or not _is_wide(part.width):
             return False
         leading = gather.axis + value_of(gather.ids).ndim

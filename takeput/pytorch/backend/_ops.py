@@ -16,12 +16,12 @@ from ._coordinates import Coordinates
 from ._shapes import FLOATS, INDEX_TYPES, Shape, Size, dtype_of, is_dense, shape_of, tensor_of
 
 if TYPE_CHECKING:
-    from ._translate import Reader
+    from ._translate import NodeReader
 
 aten = torch.ops.aten
 RESHAPES = aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze, aten.detach, aten.alias
 _LOADED_TYPES = *FLOATS, torch.bool, *INDEX_TYPES
-Build = Callable[["Reader", Coordinates], Term]
+Build = Callable[["NodeReader", Coordinates], Term]
 
 
 class Kind(Enum):

@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..private import below_autocast
 from ._recompute import repeatable
-from ._region import Limits
+from ._region import Cutoffs
 from ._rewrite import fuse
 
 Values = dict[Node, Any]
@@ -36,7 +36,7 @@ class Phase:
 
 
 def in_phases(
-    module: GraphModule, results: Mapping[str, Sequence[Any]], limits: Limits
+    module: GraphModule, results: Mapping[str, Sequence[Any]], limits: Cutoffs
 ) -> list[Phase]:
     """A node runs in the first phase whose `results` need it. Cheap work on edges is repeated."""
     graph, needs = module.graph, repeatable(module.graph)

@@ -68,7 +68,7 @@ class Job:
         return any(op.kind is not Kind.TOTAL and is_wide(x) for x, op in self.ops.items())
 
 
-class Plan:
+class JobList:
     def __init__(self, graph: Graph) -> None:
         self.ops, self.declined = read_graph(graph)
         self.places = {node: place for place, node in enumerate(graph.nodes)}

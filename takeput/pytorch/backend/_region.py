@@ -16,7 +16,7 @@ from ... import runtime
 from ...arrays import run_unrecorded
 from .._holder import TORCH
 from .._types import type_name
-from ._ids import Lookup
+from ._ids import CheckedIds
 from ._log import log
 from ._ops import Index
 from ._plan import Job
@@ -28,7 +28,7 @@ _MOST_GROUPED = 2**31 - 1
 
 
 @dataclass
-class Limits:
+class Cutoffs:
     """The options of `torch.compile`. One value serves a graph's forward and backward passes."""
 
     min_rows: int = 512  # fewer edges do not win back a kernel's launch and their grouping
@@ -52,34 +52,34 @@ class Signature(NamedTuple):
     inputs: Sequence[Node]
 
 
-class _Kernel(NamedTuple):
+class _Specialised(NamedTuple):
     translated: Translated
     sizes: Callable[..., Any]  # from the lengths, to those of a call
     sources: Sequence[tuple[str, int]]  # of each operand: a kind, and a number among that kind
     is_split: Sequence[bool]  # whether the kernel writes a result in another shape than its own
 
 
-class Region:
+class RegionRunner:
     def __init__(
         self,
         job: Job,
         signature: Signature,
         least_rows: int,
-        limits: Limits,
+        limits: Cutoffs,
         unfused: Callable[..., Sequence[torch.Tensor]],
     ) -> None:
         self.job, self.signature, self.least_rows = job, signature, max(least_rows, 1)
         self.limits, self.unfused = limits, unfused
         keys = [x[:2] for x in signature.indices]
         self._grouping = keys.index(job.grouping[:2]) if job.grouping else 0
-        self._kernels: dict[tuple[int, ...], _Kernel | None] = {}
+        self._kernels: dict[tuple[int, ...], _Specialised | None] = {}
         self.__name__ = "fused_region"  # as a printed graph shows it
 
     def __call__(
         self,
         lengths: tuple[int, ...],
         widths: tuple[int, ...],
-        lookups: Sequence[Lookup],
+        lookups: Sequence[CheckedIds],
         inputs: Sequence[Any],
     ) -> Sequence[torch.Tensor]:
         """`inputs` are those of `unfused`."""
@@ -91,7 +91,7 @@ class Region:
                 return results
         return self.unfused(*inputs)
 
-    def _specialise(self, widths: tuple[int, ...]) -> _Kernel | None:
+    def _specialise(self, widths: tuple[int, ...]) -> _Specialised | None:
         job, signature = self.job, self.signature
         values = dict(zip(signature.widths, widths, strict=True))
         if not all(self.limits.admit(*pair) for pair in values.items()):
@@ -122,7 +122,7 @@ class Region:
             for x in translated.operands
         ]
         is_split = [x != y for x, y in zip(needed[4], needed[5], strict=True)]
-        return _Kernel(translated, sympy.lambdify(symbols, needed, "math"), sources, is_split)
+        return _Specialised(translated, sympy.lambdify(symbols, needed, "math"), sources, is_split)
 
     @cached_property
     def _allocators(self) -> list[Callable[[Sequence[int]], torch.Tensor]]:
@@ -131,9 +131,9 @@ class Region:
 
     def _launch(
         self,
-        kernel: _Kernel,
+        kernel: _Specialised,
         lengths: Sequence[int],
-        lookups: Sequence[Lookup],
+        lookups: Sequence[CheckedIds],
         inputs: Sequence[Any],
     ) -> list[torch.Tensor] | None:
         """None for too few rows, and for an index out of range, so that the error is PyTorch's."""

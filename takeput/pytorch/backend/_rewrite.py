@@ -8,20 +8,20 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ._choose import choose, least_rows
-from ._ids import Lookup
+from ._ids import CheckedIds
 from ._in_place import overwrite_products
 from ._indexing import is_indexing
 from ._log import log
 from ._ops import Index, Kind, name_of
-from ._plan import Job, Plan
+from ._plan import Job, JobList
 from ._prepare import size_sources
-from ._region import Limits, Region, Signature
+from ._region import Cutoffs, RegionRunner, Signature
 from ._shapes import Shape, Size, shape_of, tensor_of
 
 
-def fuse(module: GraphModule, limits: Limits, title: str) -> tuple[GraphModule, int]:
+def fuse(module: GraphModule, limits: Cutoffs, title: str) -> tuple[GraphModule, int]:
     """A module that takes its arguments in a list, and the number of its regions."""
-    plan = Plan(module.graph)
+    plan = JobList(module.graph)
     writer = _Writer(module.graph, plan, limits)
     for job, objection in choose(plan, limits):
         work = [node for node, op in job.ops.items() if op.kind is not Kind.FREE]
@@ -44,7 +44,7 @@ def _names(nodes: Iterable[Node]) -> str:
     return ", ".join(map(name_of, nodes))
 
 
-def _ends(plan: Plan, job: Job) -> str:
+def _ends(plan: JobList, job: Job) -> str:
     """The operators that read a job's results."""
 
     def readers(node: Node) -> Iterator[Node]:
@@ -59,9 +59,9 @@ def _ends(plan: Plan, job: Job) -> str:
 class _Writer:
     """Copies nodes to a new graph, each when it is first needed."""
 
-    def __init__(self, old: Graph, plan: Plan, limits: Limits) -> None:
+    def __init__(self, old: Graph, plan: JobList, limits: Cutoffs) -> None:
         self.graph, self.plan, self.limits = Graph(), plan, limits
-        self.regions: dict[Node, Region] = {}  # by the last result
+        self.regions: dict[Node, RegionRunner] = {}  # by the last result
         self.absorbed: set[Node] = set()
         self._sources = size_sources(old.nodes, plan.ops)
         self._last_results: dict[Node, Node] = {}
@@ -84,7 +84,7 @@ class _Writer:
             return "its sizes are not known before it runs"
         signature = Signature(shapes, lengths, widths, indices, inputs)
         last = max(job.results, key=self.plan.places.__getitem__)
-        self.regions[last] = Region(
+        self.regions[last] = RegionRunner(
             job, signature, least_rows(job, self.limits), self.limits, unfused
         )
         self._last_results |= dict.fromkeys(job.results, last)
@@ -121,7 +121,7 @@ class _Writer:
             return [part for x in size.args for part in self._parts(x)]
         return [] if size.is_number else [size]
 
-    def _emit_region(self, region: Region) -> None:
+    def _emit_region(self, region: RegionRunner) -> None:
         signature = region.signature
         arguments = (
             tuple(map(self._size, signature.lengths)),
@@ -142,7 +142,7 @@ class _Writer:
 
     def _lookup(self, ids: Node) -> Node:
         if ids not in self._lookups:
-            self._lookups[ids] = self.graph.call_function(Lookup, (self.emit(ids),))
+            self._lookups[ids] = self.graph.call_function(CheckedIds, (self.emit(ids),))
         return self._lookups[ids]
 
     def _unfused(self, job: Job) -> tuple[Any, list[Node]]:

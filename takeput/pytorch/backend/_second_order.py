@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from .. import private
 from ._log import log
 from ._phases import Values
-from ._region import Limits
+from ._region import Cutoffs
 from ._replay import (
     Alias,
     Gradients,
@@ -25,12 +25,12 @@ from ._replay import (
     pulled_back,
     random_states,
 )
-from ._twice_traced import Pattern, TwiceTraced
+from ._twice_traced import GradientRequest, TwiceTraced
 
 _MOST_PATTERNS = 4
 
 
-class _Graph(Protocol):
+class _Replayable(Protocol):
     unfused: Callable[..., Any]
     modes: Modes
     is_random: bool
@@ -39,16 +39,16 @@ class _Graph(Protocol):
 class SecondOrder:
     """`module` is Dynamo's graph, after the back end's rewrites."""
 
-    def __init__(self, module: GraphModule, limits: Limits) -> None:
+    def __init__(self, module: GraphModule, limits: Cutoffs) -> None:
         self._module, self._limits = module, limits
-        self._expected: Pattern | None = None
-        self._traced: dict[Pattern, TwiceTraced | None] = {}
+        self._expected: GradientRequest | None = None
+        self._traced: dict[GradientRequest, TwiceTraced | None] = {}
 
-    def expect(self, pattern: Pattern | None) -> None:
+    def expect(self, pattern: GradientRequest | None) -> None:
         """Later calls prepare for a backward pass of this kind, which builds a graph."""
         self._expected = pattern
 
-    def run(self, graph: _Graph, inputs: Sequence[Any]) -> Any:
+    def run(self, graph: _Replayable, inputs: Sequence[Any]) -> Any:
         """The results of a call, or None if it is to run as usual."""
         if (pattern := self._expected) is None or not pattern.seeded or not pattern.wanted:
             return None
@@ -56,7 +56,7 @@ class SecondOrder:
             self._traced[pattern] = self._trace(pattern, graph.modes)
         if (traced := self._traced.get(pattern)) is None or not traced.serves(inputs):
             return None
-        call = _Call(self, graph, traced, random_states(inputs) if graph.is_random else {})
+        call = _PhasedCall(self, graph, traced, random_states(inputs) if graph.is_random else {})
         call.originals = {
             k: (x.detach(), private.version_of(x))
             for k, x in enumerate(inputs)
@@ -64,9 +64,9 @@ class SecondOrder:
         }
         # The caller may write to an input before the last pass, as it may in eager.
         copies = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-        return _Forward.apply(call, *copies)[:-1]
+        return _ForwardNode.apply(call, *copies)[:-1]
 
-    def _trace(self, pattern: Pattern, modes: Modes) -> TwiceTraced | None:
+    def _trace(self, pattern: GradientRequest, modes: Modes) -> TwiceTraced | None:
         try:
             return TwiceTraced(self._module, pattern, modes, self._limits)
         except Exception as reason:  # the replay gives PyTorch's own result, or its error
@@ -75,9 +75,9 @@ class SecondOrder:
 
 
 @dataclass
-class _Call:
+class _PhasedCall:
     owner: SecondOrder
-    graph: _Graph
+    graph: _Replayable
     traced: TwiceTraced
     random_states: RandomStates
     values: Values = field(default_factory=dict)
@@ -98,11 +98,11 @@ class _Call:
             return starts, list(self.graph.unfused(*starts))
 
 
-class _Forward(torch.autograd.Function):
+class _ForwardNode(torch.autograd.Function):
     """Its last result is a token, which makes it run after the gradient's node."""
 
     @staticmethod
-    def forward(ctx: Any, call: _Call, *inputs: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: _PhasedCall, *inputs: Any) -> tuple[Any, ...]:
         traced, token = call.traced, torch.zeros((), device="cpu")
         call.values |= zip(traced.inputs, map(_plain, inputs), strict=True)
         call.numbers = {k: x for k, x in enumerate(inputs) if not isinstance(x, Tensor)}
@@ -136,9 +136,9 @@ class _Forward(torch.autograd.Function):
         return None, *found
 
 
-class _Gradient(torch.autograd.Function):
+class _GradientNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, token: Tensor, *operands: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: _PhasedCall, token: Tensor, *operands: Any) -> tuple[Any, ...]:
         """The operands are the graph's inputs, and then the seeds."""
         traced = call.traced
         seeds = operands[len(traced.inputs) :]
@@ -174,17 +174,19 @@ class _Gradient(torch.autograd.Function):
         return None, None, *[None] * count, *traced.to_seeds(call.values)
 
 
-def _through_forward(call: _Call, token: Tensor, inputs: list[Any], given: Gradients) -> list[Any]:
+def _through_forward(
+    call: _PhasedCall, token: Tensor, inputs: list[Any], given: Gradients
+) -> list[Any]:
     """The gradients of the inputs, for those of the results."""
     seeds = {k: x for k, x in enumerate(given) if x is not None}
     if not seeds:
         return [None] * len(inputs)
-    pattern = Pattern.of(seeds, [getattr(x, "grad_fn", None) for x in inputs])
+    pattern = GradientRequest.of(seeds, [getattr(x, "grad_fn", None) for x in inputs])
     expected, builds_graph = call.traced.pattern, torch.is_grad_enabled()
     fits = pattern == expected if builds_graph else pattern[::2] == expected[::2]
     if fits and call.values and not call.has_gradient and _are_plain(given):
         call.has_gradient = builds_graph
-        found = _Gradient.apply(call, token, *inputs, *seeds.values())
+        found = _GradientNode.apply(call, token, *inputs, *seeds.values())
         by_place = dict(zip(expected.wanted, found, strict=True))
         return list(map(by_place.get, range(len(inputs))))
     if not call.has_gradient:
@@ -197,7 +199,7 @@ def _through_forward(call: _Call, token: Tensor, inputs: list[Any], given: Gradi
 
 
 def _through_both(
-    call: _Call, forms: Sequence[Any], given: Gradients, brought: set[Any], is_last: bool
+    call: _PhasedCall, forms: Sequence[Any], given: Gradients, brought: set[Any], is_last: bool
 ) -> list[Any]:
     traced = call.traced
     brought |= _give(call, traced.of_results, forms, [given[k] for k in traced.ends])
@@ -206,7 +208,7 @@ def _through_both(
 
 
 def _give(
-    call: _Call, nodes: Sequence[Any], forms: Sequence[Any], gradients: Gradients
+    call: _PhasedCall, nodes: Sequence[Any], forms: Sequence[Any], gradients: Gradients
 ) -> set[Any]:
     """Sets some placeholders, to zeros where there is no gradient. Returns those that have one."""
     for node, (shape, dtype, device), x in zip(nodes, forms, gradients, strict=True):

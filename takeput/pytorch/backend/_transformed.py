@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from .. import private
 from ._prepare import is_incoming_gradient
-from ._region import Limits
+from ._region import Cutoffs
 from ._rewrite import fuse
 
 
@@ -20,7 +20,7 @@ class TransformedBackward:
     by its bits, and PyTorch's `exp` or `tanh` may round differently from ours.
     """
 
-    def __init__(self, module: GraphModule, limits: Limits) -> None:
+    def __init__(self, module: GraphModule, limits: Cutoffs) -> None:
         self._module, self._limits = module, limits
         self._inputs = module.graph.find_nodes(op="placeholder")
         self._places = [k for k, x in enumerate(self._inputs) if is_incoming_gradient(x)]

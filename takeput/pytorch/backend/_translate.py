@@ -13,8 +13,8 @@ from torch.fx import Node
 from topi.spec.expressions import Declared, Element, Line, Name, Number, Term, apply, walk
 
 from .._types import type_name
-from ._coordinates import Coordinate, Coordinates, Loops, SplitLoopError, as_term, flat
-from ._indexing import Selection
+from ._coordinates import Coordinate, Coordinates, LoopRanges, SplitLoopError, as_term, flat
+from ._indexing import AtenSelection
 from ._ops import Build, Index, Kind, cast
 from ._plan import Job
 from ._shapes import Shape, Size, computed_in, dtype_of, tensor_of
@@ -41,7 +41,7 @@ class Translated(NamedTuple):
     result_shapes: tuple[Shape, ...]  # in which an axis may have been split
 
 
-class _Array(NamedTuple):
+class _DeclaredArray(NamedTuple):
     name: str
     shape: Shape
 
@@ -52,7 +52,9 @@ class _Nest:
     def __init__(self, shape: Shape, whole_axes: Collection[int]) -> None:
         self._parts, self._whole_axes = [[length] for length in shape], whole_axes
 
-    def settled(self, owner: "Translation", build: Callable[["Reader", Coordinates], Line]) -> Line:
+    def settled(
+        self, owner: "Translation", build: Callable[["NodeReader", Coordinates], Line]
+    ) -> Line:
         """Splits loops until `build` is content."""
         while True:
             lengths = {x: n for axis in self.axes for x, n in axis.items()}
@@ -64,7 +66,7 @@ class _Nest:
                 for axis in self.axes
             ]
             try:
-                return build(Reader(owner, Loops(lengths, frozenset(free))), at)
+                return build(NodeReader(owner, LoopRanges(lengths, frozenset(free))), at)
             except SplitLoopError as split:
                 axis = next(k for k, own in enumerate(self.axes) if split.index in own)
                 place, inner = list(self.axes[axis]).index(split.index), sympy.Integer(split.inner)
@@ -89,7 +91,7 @@ class Translation:
         self.rows: list[str] = []
         self.declared: dict[str, Declared] = {}
         self.operands: dict[str, Node | Ids | Size] = {}
-        self.arrays: dict[object, _Array] = {}
+        self.arrays: dict[object, _DeclaredArray] = {}
         self.numbers: set[str] = set()  # the names that the text uses
         self.length_names: dict[Size, str] = {}
 
@@ -111,13 +113,13 @@ class Translation:
 
     def operand(
         self, source: Node | Ids, dtype: torch.dtype, shape: Shape, name: str = ""
-    ) -> _Array:
+    ) -> _DeclaredArray:
         if source not in self.arrays:
             array = self.arrays[source] = self.declare(name or f"x{len(self.arrays)}", dtype, shape)
             self.operands[array.name] = source
         return self.arrays[source]
 
-    def ids(self, index: Index, part: str = "ids") -> _Array:
+    def ids(self, index: Index, part: str = "ids") -> _DeclaredArray:
         """The parts of a grouping have the name of their ids, and a suffix."""
         index = self.job.indices[index.ids, index.limit]
         count = sympy.sympify(prod(self.sized(self.shapes[index.ids])))
@@ -128,12 +130,12 @@ class Translation:
             Ids(index, part), dtype_of(index.ids) if is_given else torch.int64, (count,), name
         )
 
-    def declare(self, name: str, dtype: torch.dtype, shape: Shape) -> _Array:
+    def declare(self, name: str, dtype: torch.dtype, shape: Shape) -> _DeclaredArray:
         lengths = tuple(int(n) if n.is_number else self._length_name(n) for n in shape)
         self.declared[name] = Declared(name, type_name(dtype), lengths)
-        return _Array(name, shape)
+        return _DeclaredArray(name, shape)
 
-    def line_of(self, node: Node) -> _Array:
+    def line_of(self, node: Node) -> _DeclaredArray:
         """The array that a line of its own computes a node into."""
         if node not in self.arrays:
             build, shape = self.job.ops[node].build, self.sized(self.shapes[node])
@@ -149,7 +151,7 @@ class Translation:
         shape: Shape,
         axes: Collection[int],
         term: Build,
-    ) -> _Array:
+    ) -> _DeclaredArray:
         """The array in which a line combines `term` along some `axes` of a shape."""
         nest, kept = _Nest(shape, [0]), [k for k in range(len(shape)) if k not in axes]
         line = nest.settled(
@@ -168,7 +170,7 @@ class Translation:
         subscripts: Iterable[Term],
         line: Line,
         loops: Mapping[sympy.Symbol, Size],
-    ) -> _Array:
+    ) -> _DeclaredArray:
         array = self.arrays[key] = self.declare(f"t{len(self.rows)}", dtype, shape)
         line = Line(Element(array.name, tuple(subscripts)), line.combiner, line.value)
         self.numbers |= {x.name for x in walk(*line.terms) if isinstance(x, Name)}
@@ -208,11 +210,11 @@ class Translation:
 
 
 @dataclass(frozen=True)
-class Reader:
+class NodeReader:
     """Reads the nodes of a job at the turns of one line."""
 
     _owner: Translation
-    loops: Loops
+    loops: LoopRanges
     _is_repeated: bool = False  # whether the view in hand is read more than once
 
     def sizes(self, shape: Sequence[Size]) -> Shape:
@@ -265,13 +267,13 @@ class Reader:
         return self._element(owner.arrays[key], kept, at)
 
     def scattered(
-        self, node: Node, combiner: str, selection: Selection, update: Build, at: Coordinates
+        self, node: Node, combiner: str, selection: AtenSelection, update: Build, at: Coordinates
     ) -> Term:
         """All that a scatter combines into one element."""
         dtype = computed_in(dtype_of(node))
         return self._scattered((node, "total"), dtype, combiner, selection, update, at)
 
-    def counted(self, node: Node, selection: Selection, at: Coordinates) -> Term:
+    def counted(self, node: Node, selection: AtenSelection, at: Coordinates) -> Term:
         """How many updates a scatter has for one element."""
         if not self._owner.job.groups(node):
             one: Build = lambda *_: Number(1)  # noqa: E731
@@ -285,7 +287,7 @@ class Reader:
         key: tuple[Node, str],
         dtype: torch.dtype,
         combiner: str,
-        selection: Selection,
+        selection: AtenSelection,
         update: Build,
         at: Coordinates,
     ) -> Term:
@@ -318,7 +320,7 @@ class Reader:
             owner.emit(key, dtype, shape, line.target.subscripts, line, nest.loops(range(len(own))))
         return self._element(owner.arrays[key], shape, at)
 
-    def _element(self, array: _Array, shape: Shape, at: Coordinates) -> Term:
+    def _element(self, array: _DeclaredArray, shape: Shape, at: Coordinates) -> Term:
         return Element(array.name, tuple(map(as_term, self.loops.reshaped(at, shape, array.shape))))
 
 

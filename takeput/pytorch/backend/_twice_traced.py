@@ -16,12 +16,12 @@ from ._captured import written_inputs
 from ._ops import require
 from ._phases import in_phases
 from ._prepare import prepare
-from ._region import Limits
+from ._region import Cutoffs
 from ._replay import Modes, needs_gradient, pulled_back
 from ._shapes import as_size
 
 
-class Pattern(NamedTuple):
+class GradientRequest(NamedTuple):
     """What a backward pass asks of a graph. Results and inputs are named by their places."""
 
     seeded: tuple[int, ...]  # the results that it brings a gradient for
@@ -29,13 +29,15 @@ class Pattern(NamedTuple):
     wanted: tuple[int, ...]  # the inputs whose gradients it asks for
 
     @staticmethod
-    def of(given: Mapping[int, Tensor], edges: Sequence[Any]) -> "Pattern":
+    def of(given: Mapping[int, Tensor], edges: Sequence[Any]) -> "GradientRequest":
         """Of the running pass. `edges` has the autograd node behind each input, or None."""
         seeded, wanted = (
             sorted(given),
             (k for k, x in enumerate(edges) if request_for(x) is not Request.DROP),
         )
-        return Pattern(tuple(seeded), tuple(given[k].requires_grad for k in seeded), tuple(wanted))
+        return GradientRequest(
+            tuple(seeded), tuple(given[k].requires_grad for k in seeded), tuple(wanted)
+        )
 
 
 class TwiceTraced:
@@ -45,7 +47,9 @@ class TwiceTraced:
     `to_inputs` those of the inputs. Raises where the graph cannot be traced so.
     """
 
-    def __init__(self, module: GraphModule, pattern: Pattern, modes: Modes, limits: Limits) -> None:
+    def __init__(
+        self, module: GraphModule, pattern: GradientRequest, modes: Modes, limits: Cutoffs
+    ) -> None:
         inputs = [x.meta["example_value"] for x in module.graph.find_nodes(op="placeholder")]
         results = [x.meta["example_value"] for x in module.graph.output_node().args[0]]
         _require_plain(module, inputs, results)

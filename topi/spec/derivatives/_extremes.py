@@ -15,7 +15,7 @@ _FACTORS = ("segments", "sources", "edges")
 
 
 @dataclass(frozen=True)
-class _Winners(Generic[T]):
+class _ExtremeEdges(Generic[T]):
     edges: Edges[T]
     table: T
     weights: T | None
@@ -73,7 +73,7 @@ class OfExtreme(Derivative[T], plans=(SegmentReduce,)):
             return plan.table, plan.weights
         return None, self.call.operands[0]
 
-    def _winners(self) -> _Winners[T]:
+    def _winners(self) -> _ExtremeEdges[T]:
         ops, plan, wide = self.ops, self.plan, accumulator(self.dtype)
         (count, *row), mode, (_, weights) = plan.data.shape, plan.selection.mode, self._operands()
         if isinstance(plan, GatherReduce):
@@ -88,9 +88,9 @@ class OfExtreme(Derivative[T], plans=(SegmentReduce,)):
         peaks = self.result if wide == self.dtype else None
         if peaks is None:
             peaks = edges.reduce(table, count, scale, plan.reduction)
-        return _Winners(edges, table, scale, peaks, {"segments": count, "sources": rows})
+        return _ExtremeEdges(edges, table, scale, peaks, {"segments": count, "sources": rows})
 
-    def _per_tie(self, tensor: T, winners: _Winners[T]) -> T:
+    def _per_tie(self, tensor: T, winners: _ExtremeEdges[T]) -> T:
         ops, one = self.ops, self.ops.full((), 1, accumulator(self.dtype))
         return ops.apply("divide", tensor, ops.apply("maximum", winners.sums("segments", {}), one))
 

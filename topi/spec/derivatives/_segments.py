@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 
-from .._access import Access, Step
+from .._access import Access, Stride
 from .._algebra import T
 from .._as_expressions import softmax_change
 from .._primitives import collect, kept_by, spread
@@ -75,7 +75,7 @@ class OfGatheredProduct(Derivative[T], plans=(GatherReduce,)):
         factors = self._scaled(self._rows(plan.table.value))
         factors = ops.apply("where", self._kept, factors, ops.full((), 1, self.dtype))
         written = Tensor(shape, self.dtype, factors)
-        values = Access(written, tuple(map(Step, range(len(shape)))))
+        values = Access(written, tuple(map(Stride, range(len(shape)))))
         return OfProduct(
             ops, replace(self.call, plan=replace(plan, values=values, scale=None))
         ), written

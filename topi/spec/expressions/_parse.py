@@ -53,7 +53,7 @@ def parse(text: str, is_generated: bool = False) -> tuple[Line, ...]:
             f"{limits.characters:,}"
         )
     text = textwrap.dedent(text.replace("\r\n", "\n").replace("\r", "\n")).strip()
-    reader = _Reader(text.split("\n"), limits, is_generated)
+    reader = _Parser(text.split("\n"), limits, is_generated)
     try:
         statements = ast.parse(text).body
         if len(statements) > limits.lines:
@@ -80,7 +80,7 @@ def parse_term(text: str) -> Term:
     return parse(f"_ = {text}", True)[0].value
 
 
-class _Reader:
+class _Parser:
     def __init__(self, rows: list[str], limits: Limits, is_generated: bool) -> None:
         self.rows, self._limits, self._is_generated = rows, limits, is_generated
         self._counts = _ARGUMENT_COUNTS | (_GENERATED_COUNTS if is_generated else {})
