@@ -39,7 +39,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--scale", type=float, default=1, help="shrink or grow the work")
     parser.add_argument("--seed", type=int, default=0, help="of the random draw")
-    parser.add_argument("--chart", metavar="FILE", help="draw the ratios of the rows")
     parser.add_argument("--default-malloc", action="store_true", help="leave the fair race")
     args = parser.parse_args()
     # A user's script starts with default settings, and so do those of `start`.

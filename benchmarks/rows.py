@@ -93,7 +93,6 @@ def report(
     peers: list[str] | None,
     rounds: int,
     scale: float,
-    chart: str | None,
 ) -> str:
     every, peers, results = ROWS | VARIATIONS, peers or list(PEERS), []
     names = only or (ROWS if suite == "rows" else VARIATIONS)
@@ -103,8 +102,6 @@ def report(
     for name in names:
         results.append(measure(every[name].scaled(scale, scale), peers, rounds))
         print(f"{name}: {results[-1].ratio:.2f}", file=sys.stderr)
-    if chart:
-        draw(results, chart)
     return _table(results, peers)
 
 
@@ -123,19 +120,3 @@ def _table(results: Sequence[Result], peers: Sequence[str]) -> str:
     headers = ["Row", "Work", "takeput", "Share of its limit", *peers, "fastest peer / takeput"]
     table = tabulate(lines, headers, "github", disable_numparse=True)
     return f"{table}\n\nGeometric mean: {geometric_mean(results):.2f}"
-
-
-def draw(results: Sequence[Result], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((8, 3), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.bar([x.workload.name for x in results], [x.ratio for x in results], color="#3b6ea5")
-    axes.bar_label(bars, fmt="%.1f")
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(
-        ylabel="fastest peer's time / takeput's",
-        title=f"Geometric mean {geometric_mean(results):.2f}",
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)

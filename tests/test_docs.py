@@ -8,6 +8,7 @@ import relay_ops
 import takeput
 import topi
 
+from .support import reference_page
 from .support.processes import ROOT
 
 PAGES = {page.name: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -44,3 +45,26 @@ def test_an_operator_has_the_same_arguments_everywhere(name):
     ]
     assert arguments(takeput) == checked
     assert f"`{name}(" in PAGES["operators.md"] + PAGES["segments.md"] + PAGES["expressions.md"]
+
+
+def test_the_reference_is_that_of_the_code():
+    assert PAGES["reference.md"] == reference_page.text()
+
+
+def test_links_lead_somewhere():
+    def anchors(text):
+        titles = re.findall(r"^#+ (.*)", text, re.M)
+        return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles}
+
+    for name, text in PAGES.items():
+        folder = ROOT if name == "README.md" else ROOT / "docs"
+        for path, anchor in re.findall(
+            r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub(r"`[^`\n]*`", "", text)
+        ):
+            assert (folder / path).exists(), (name, path)
+            assert not anchor or anchor in anchors((folder / (path or name)).read_text()), (
+                name,
+                anchor,
+            )
+        for path in re.findall(r"`((?:tests|benchmarks|examples)/[\w/.]+)`", text):
+            assert (ROOT / path).exists(), (name, path)

@@ -1,6 +1,8 @@
 """What import-linter cannot say: an underscored module belongs to the package that holds it."""
 
 import ast
+import subprocess
+import sys
 from importlib.util import resolve_name
 
 from .support.processes import ROOT
@@ -30,3 +32,9 @@ def test_no_package_imports_anothers_private_module():
     found = {x: list(trespasses((ROOT / x).read_text(), ".".join(x.parent.parts))) for x in files}
     assert not {path: names for path, names in found.items() if names}
     assert list(trespasses("from ..runtime._keys import Key", "takeput.arrays"))
+
+
+def test_another_system_is_refused_by_name():
+    script = "import sys; sys.platform = 'darwin'; import takeput"
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert "ImportError: takeput runs only on Linux, and this system is darwin" in done.stderr

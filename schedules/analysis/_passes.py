@@ -131,7 +131,8 @@ class Shared:
         by_row = [
             [x.value, x.target] for x in (*parts["on_rows"], *parts["totals"], *parts["sums"])
         ]
-        scattered = _scattered_rows(by_row, row if grouping else None, group, self.shrunk)
+        varying = [group, *(x.var for stage in self.stages for x in stage.all_axes())]
+        scattered = _scattered_rows(by_row, row if grouping else None, varying, self.shrunk)
         stages: dict[str, Any] = {x: tuple(map(lowered, found)) for x, found in parts.items()}
         return Pass(
             (outer,),
@@ -294,18 +295,16 @@ def _rows_of(stage: Reduce, group: Var) -> Expr:
 
 
 def _scattered_rows(
-    root: object, row: Var | None, group: Var, shrunk: Sequence[Buffer]
+    root: object, row: Var | None, varying: Sequence[Var], shrunk: Sequence[Buffer]
 ) -> list[tuple[Load, int]]:
+    """The start and the length of each. A later row cannot be told where it uses `varying`."""
+
     def is_scattered(load: Load) -> bool:
         shape, (first, *_) = load.source.ty.shape, load.indices
         has_rows = all(isinstance(n, tirx.IntImm) for n in shape[1:])
         has_no_order = bool(tir.positions(first)) or (row is not None and tir.uses(first, row))
-        return (
-            has_rows
-            and has_no_order
-            and not tir.uses(first, group)
-            and not tir.uses(shrunk, load.source)
-        )
+        is_known = not any(tir.uses(first, var) for var in varying)
+        return has_rows and has_no_order and is_known and not tir.uses(shrunk, load.source)
 
     found = (x for x in loads(root) if len(x.indices) and is_scattered(x))
     starts = tir.distinct(x.source[(x.indices[0], *(i64(0) for _ in x.indices[1:]))] for x in found)

@@ -39,7 +39,8 @@ def one_pass(context: Context, step: Step) -> str | None:
     ]
 
     def body(share: Share) -> None:
-        outputs = [] if share is WHOLE else [x for x in stage.on_rows if _is_only_stored(stage, x)]
+        rows = () if share is WHOLE else stage.on_rows
+        outputs = [x for x in rows if _is_only_stored(context, stage, x)]
         streams = {x: code.let("streams", _streams(context, x)) for x in outputs}
         with code.between("block", *share.of(code, blocks)) as block:
             keep_rolled(code)
@@ -200,10 +201,11 @@ class _BlockWriter:
                 prefetch(code, load.source[start + place], far=True)
 
 
-def _is_only_stored(whole: Pass, stage: Store) -> bool:
-    """Whether a pass writes these rows in order, and does not read them again."""
+def _is_only_stored(context: Context, whole: Pass, stage: Store) -> bool:
+    """Whether a pass writes these rows of a result in order, and does not read them again."""
     values = [x.value for x in whole.stages]
-    return whole.grouping is None and bool(stage.axes) and not tir.uses(values, stage.target.source)
+    is_result = context.memory.is_param(stage.target.source) and bool(stage.axes)
+    return whole.grouping is None and is_result and not tir.uses(values, stage.target.source)
 
 
 def _streams(context: Context, stage: Store) -> Expr:

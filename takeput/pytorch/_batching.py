@@ -1,6 +1,6 @@
 """vmap. `gather`, `scatter` and `expression` take a batch axis; the rest are made of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -86,6 +86,25 @@ def with_batch_loop(
             words[word] = example
     attributes = with_batch(program, batched), " ".join(words), mode
     return run(spec.expression, tuple(words.values()), attributes, None, deterministic), 0
+
+
+def with_batched_ids(
+    schema: Schema, info: Any, axes: Sequence[Any], *arguments: Any, deterministic: bool = False
+) -> tuple[torch.Tensor, int]:
+    """The result of `quantized_take`, and its batch axis."""
+    (operands, attributes), own_axes = schema.split(arguments), schema.split(axes)[0]
+    labelled = dict(zip(schema.operator.labels(len(operands)), own_axes, strict=True))
+    if (axis := labelled.pop("indices")) is None or any(x is not None for x in labelled.values()):
+        raise NotImplementedError("vmap can batch the ids of a quantised table, but nothing else")
+    return run(schema.operator, operands, attributes, None, deterministic), axis
+
+
+RULES: dict[spec.Operator, Callable[..., tuple[torch.Tensor, int]]] = {
+    spec.gather: with_batch_axis,
+    spec.scatter: with_batch_axis,
+    spec.expression: with_batch_loop,
+    spec.quantized_take: with_batched_ids,
+}
 
 
 def _one_example(batch: torch.Tensor, axis: int) -> torch.Tensor:

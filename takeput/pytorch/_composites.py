@@ -190,11 +190,35 @@ def _members(
     return rows, torch.where(rows < 0, -1, bags) if mode == "skip" else bags, count
 
 
-def _bags(ops: TensorAlgebra, plan: Bags) -> torch.Tensor:
-    table, offsets = plan.table.value, plan.offsets and plan.offsets.value
+def _quantized_bags(ops: TensorAlgebra, plan: spec.QuantizedBags) -> torch.Tensor:
+    table = plan.table
+    tensors = (x and x.value for x in (table.scales, table.codes, table.biases, table.zero_points))
+    scales, codes, *others = tensors
+    form = table.bits, table.block, table.width, "skip"
+
+    def read(rows: torch.Tensor) -> Any:
+        return ops.run(spec.quantized_take, (scales, codes, rows, *others, 0), form)
+
+    return _bags(
+        ops, plan.bags, ops.full((), 0, table.scales.dtype).expand(plan.bags.table.shape), read
+    )
+
+
+def _bags(
+    ops: TensorAlgebra,
+    plan: Bags,
+    table: torch.Tensor | None = None,
+    read: Callable[[torch.Tensor], Any] | None = None,
+) -> torch.Tensor:
+    """With `read`, which gives rows by their numbers, `table` is only a shape."""
+    table, offsets = (
+        plan.table.value if table is None else table,
+        plan.offsets and plan.offsets.value,
+    )
     options = plan.mode, plan.padding_idx, plan.include_last_offset
     rows, bags, count = _members(ops, table, plan.indices.value, offsets, *options)
-    values = _rows(ops, table, torch.where(bags < 0, -1, rows), "skip")
+    rows = torch.where(bags < 0, -1, rows)
+    values = read(rows) if read else _rows(ops, table, rows, "skip")
     values = _widened(ops, _as_terms(ops, values, plan.dtype))
     if plan.weights is not None:
         weights = _as_terms(ops, plan.weights.value, plan.dtype).reshape(-1)
@@ -220,6 +244,7 @@ _BY_PLAN: dict[type, Callable[..., torch.Tensor]] = {
     Read: _read,
     Write: _write,
     Bags: _bags,
+    spec.QuantizedBags: _quantized_bags,
     spec.SegmentReduce: _segment_reduce,
     spec.Softmax: _softmax,
     spec.Statistic: _statistic,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from topi.spec import Operator, expression, gather, scatter
+from topi.spec import Operator
 
 from ..arrays import checked, run_unrecorded, true_positions
 from . import _batching, _onnx, private
@@ -111,12 +111,7 @@ def _register(schema: Schema) -> None:
     name = _define(schema.text(), *(partial(x, schema) for x in (_kernel, _fake, _autograd)))
     for key in _AUTOCAST_KEYS:
         _library.impl(name, partial(_autocast, schema), key)
-    if schema.operator in (gather, scatter, expression):
-        rule = (
-            _batching.with_batch_loop
-            if schema.operator is expression
-            else _batching.with_batch_axis
-        )
+    if rule := _batching.RULES.get(schema.operator):
         torch.library.register_vmap(schema.op, partial(rule, schema), lib=_library)
     else:
         _library.impl(name, partial(_batching.decomposed, schema), "FuncTorchBatched")

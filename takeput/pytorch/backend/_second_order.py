@@ -90,6 +90,14 @@ class _PhasedCall:
     def inputs(self, saved: Sequence[Tensor | None]) -> list[Any]:
         return [self.numbers.get(k, x) for k, x in enumerate(saved)]
 
+    def overwritten(self, copies: Sequence[Any]) -> dict[int, Tensor]:
+        """The inputs that have had a write through `.data`, which eager's backward pass sees."""
+        return {
+            k: x
+            for k, (x, version) in self.originals.items()
+            if private.version_of(x) == version and not torch.equal(x, copies[k])
+        }
+
     def replayed(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The inputs, each with an autograd node of its own, and the results from those."""
         log.info("backward: replayed unfused, because it is not the pass that was expected")
@@ -184,7 +192,8 @@ def _through_forward(
     pattern = GradientRequest.of(seeds, [getattr(x, "grad_fn", None) for x in inputs])
     expected, builds_graph = call.traced.pattern, torch.is_grad_enabled()
     fits = pattern == expected if builds_graph else pattern[::2] == expected[::2]
-    if fits and call.values and not call.has_gradient and _are_plain(given):
+    overwritten = {} if builds_graph else call.overwritten(inputs)
+    if fits and not overwritten and call.values and not call.has_gradient and _are_plain(given):
         call.has_gradient = builds_graph
         found = _GradientNode.apply(call, token, *inputs, *seeds.values())
         by_place = dict(zip(expected.wanted, found, strict=True))
@@ -192,9 +201,8 @@ def _through_forward(
     if not call.has_gradient:
         call.owner.expect(pattern if builds_graph else None)
     starts, results = call.replayed(inputs)
-    for k, (original, version) in () if builds_graph else call.originals.items():
-        if private.version_of(original) == version:  # eager would see a write through `.data`
-            starts[k].data.copy_(original)
+    for k, original in overwritten.items():
+        starts[k].data.copy_(original)
     return pulled_back(results, given, starts, builds_graph)
 
 

@@ -216,3 +216,15 @@ def test_ids_on_a_gpu_get_rows_there(gpus):
     rows = takeput.take(table, torch.tensor([1, 0]).to("cuda:1"), 0)
     assert str(rows.device) == "cuda:1"
     assert rows.to("cpu").tolist() == [[0.5, 8, 3, 7, 7], [0, 15, 1, -2, 28]]
+
+
+@pytest.mark.parametrize(
+    "operator", [lambda t, i: takeput.take(t, i, 0), sample(takeput.embedding_bag)]
+)
+def test_vmap_batches_the_ids(rng, operator):
+    table, ids = (
+        takeput.quantize_table(rng.random((10, 16), np.float32)),
+        torch.randint(10, (4, 3, 2)),
+    )
+    found = torch.vmap(lambda i: operator(table, i), in_dims=1)(ids)
+    torch.testing.assert_close(found, torch.stack([operator(table, x) for x in ids.unbind(1)]))
