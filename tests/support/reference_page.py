@@ -9,8 +9,8 @@ from .released import PUBLIC
 PAGE = ROOT / "docs/reference.md"
 _INTRODUCTION = """# Reference
 
-Every public name, with its arguments. `python -m tests.support.reference_page` writes this page from the
-code, and a test compares the two.
+Every public name, with its arguments. `python -m tests.support.reference_page` writes this page
+from the code, and a test compares the two.
 """
 _MADE_BY_US = "CompiledModel", "QuantizedTable"
 
