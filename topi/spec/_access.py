@@ -14,7 +14,7 @@ class Stride:
     axis: int | None
     start: Dim = 0
     step: int = 1
-    whole: bool = False  # the axis passes through: both sides have the same length
+    whole: bool = False  # the whole axis is selected, in order
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +48,11 @@ class Access:
 
 
 class Selector(NamedTuple):
-    """How to make a selection again. Saved calls hold it as text, such as `batched along 0 0`."""
+    """Describes how to rebuild a selection. Saved calls hold it as text: `batched along 0 0`."""
 
     kind: str
     arguments: tuple[int | str, ...] = ()  # numbers, or the form of a key
-    batches: int = 0  # first axes that the array and the indices share
+    batches: int = 0  # the number of leading axes that the array and the indices share
 
     @staticmethod
     def parse(text: str) -> "Selector":
@@ -76,10 +76,10 @@ class Selection:
     shape: Shape
     access: Access
     mode: str
-    # These two make the same selection from another array: see `select_again`.
+    # `recipe` and `indices` make the same selection from another array: see `select_again`.
     recipe: Selector
     indices: tuple[Any, ...]
-    masks: tuple[Access, ...] = ()  # only where all of them are true
+    masks: tuple[Access, ...] = ()  # an element is selected only where all of these are true
 
     def row_shapes(self) -> tuple[Shape, Shape]:
         """The array's shape and the selection's, with 1 for each axis that runs along a row."""
@@ -93,7 +93,7 @@ class Selection:
 
 
 def aligned(operand: Operand, axes: Sequence[int]) -> Access:
-    """`operand`, broadcast against these axes of the selection."""
+    """Returns the access that broadcasts `operand` against these axes of the selection."""
     shape = shape_of(operand)
     padded = [None] * (len(shape) - len(axes)) + list(axes)
     pairs = zip(padded[len(padded) - len(shape) :], shape, strict=True)

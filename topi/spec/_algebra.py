@@ -1,4 +1,4 @@
-"""What a derivative may do with tensors. PyTorch and Relax each provide it."""
+"""The tensor operations that derivatives use. PyTorch and Relax each implement them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ T = TypeVar("T")
 class Algebra(ABC, Generic[T]):
     @abstractmethod
     def run(self, operator: Operator, operands: Sequence[Any], attributes: Sequence[Any]) -> Any:
-        """The result of one of our operators, or a tuple of them."""
+        """Calls one of our operators, and returns its result or a tuple of results."""
 
     @abstractmethod
     def apply(self, function: str, *operands: T) -> T:
-        """An elementwise function that broadcasts, by its name in NumPy."""
+        """Applies the elementwise function that has this name in NumPy, with broadcasting."""
 
     @abstractmethod
     def full(self, shape: Sequence[Dim], number: float, dtype: str) -> T: ...
@@ -39,7 +39,7 @@ class Algebra(ABC, Generic[T]):
 
     @abstractmethod
     def fit(self, tensor: T, shape: Sequence[Dim], grow: bool) -> T:
-        """`tensor` padded with zeros, or cut, at the end of each axis."""
+        """Resizes `tensor` to `shape` at the end of each axis: zero-pads if `grow`, else cuts."""
 
     def call(self, operator: Operator, *args: Any, **kwargs: Any) -> Any:
         return self.run(operator, *operator.split(*args, **kwargs))

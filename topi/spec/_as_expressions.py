@@ -1,4 +1,4 @@
-"""Operators that are expressions, and so have their definitions, derivatives and vmap rules."""
+"""Operators written as expressions, which supply their definitions, derivatives and vmap rules."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -22,7 +22,7 @@ def softmax_change(
     order: OptionalIndices = None,
     offsets: OptionalIndices = None,
 ) -> Nests:
-    """The derivative of a softmax that gave `shares`, which is the same in both directions.
+    """The derivative of a softmax whose result is `shares`, in forward and reverse mode alike.
 
     It is `shares * (change - segment_reduce(shares * change)[segments])`.
     """
@@ -130,6 +130,9 @@ def _like(shape: Shape, dtype: str) -> Tensor:
 
 
 def _if_kept(mode: str, line: str, *elements: str) -> str:
-    """These operators leave a member out under `fill` too, where an expression would read 0."""
+    """Under `fill`, guards `line` so that it runs only where all `elements` are in range.
+
+    These operators drop such a member, whereas a plain expression would read 0.
+    """
     guard = " and ".join(f"exists({x})" for x in elements)
     return f"if {guard}: {line}" if mode == "fill" else line

@@ -1,6 +1,6 @@
 """The checks that operators make on their arguments.
 
-They need only shapes and types, so the same code judges tensors, graph nodes and arrays.
+They need only shapes and types, so the same code checks tensors, graph nodes and arrays.
 """
 
 import numbers
@@ -29,7 +29,7 @@ class Checks:
         return kind(f"{self.name}: {message}")
 
     def choice(self, name: str, value: str, allowed: Collection[str]) -> str:
-        """`value`, or what it stands for where `allowed` maps spellings to meanings."""
+        """Checks and returns `value`, or its canonical spelling if `allowed` is a mapping."""
         if not isinstance(value, str) or value not in allowed:
             raise self.error(ValueError, f"unknown {name} {value!r}; use {', '.join(allowed)}")
         self.attributes[name] = allowed[value] if isinstance(allowed, Mapping) else str(value)
@@ -39,7 +39,7 @@ class Checks:
         return self.choice("mode", value, MODES)
 
     def flag(self, name: str, value: object) -> bool:
-        if isinstance(value, str):  # a mode in the flag's place, as NumPy's `put` has it, is true
+        if isinstance(value, str):  # a mode, passed where `np.put` takes it, would count as true
             raise self.error(TypeError, f"{name} must be True or False, not {value!r}")
         self.attributes[name] = bool(value)
         return bool(value)
@@ -79,7 +79,7 @@ class Checks:
         return shape
 
     def values(self, name: str, value: Operand, dtype: str) -> Shape:
-        """The shape of a tensor of type `dtype`, or of a number which that type can hold."""
+        """Checks for a tensor of `dtype` or a number that fits `dtype`, and returns its shape."""
         if isinstance(value, Tensor):
             if value.dtype != dtype:
                 raise self.error(TypeError, f"{name} has type {value.dtype}, but must be {dtype}")
@@ -96,7 +96,7 @@ class Checks:
             raise self.error(ValueError, f"{name} must be one number, but has shape {shape}")
 
     def number_type(self, name: str, value: object) -> str:
-        """Of a number that is not one of Python's."""
+        """Returns the dtype of a NumPy or symbolic number."""
         if self.as_length(value) is None:
             raise self.error(TypeError, f"{name} must be a tensor or a number, not {value!r}")
         return "int64"
@@ -132,7 +132,7 @@ class Checks:
     def same_or_one(
         self, value: Dim, wanted: Dim, message: str, kind: type[Exception] = ValueError
     ) -> None:
-        """Only a static 1 broadcasts."""
+        """Requires `value` to equal `wanted` or to be a constant 1, which broadcasts."""
         if is_one(value):
             self.broadcasts |= not is_one(wanted)
         else:
@@ -152,16 +152,16 @@ class Checks:
         return tuple(result)
 
     def as_length(self, value: object) -> Dim | None:
-        """An integer, or a symbol for one. None for anything else."""
+        """Returns `value` as an integer or a symbolic integer, or None if it is neither."""
         is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         return int(value) if is_whole else None  # type: ignore[call-overload]
 
     def constant(self, length: Dim) -> Dim:
-        """`length` as a number, where a symbol can be fixed at its present value."""
+        """Returns `length`. A subclass may specialise a symbolic length to its current value."""
         return length
 
     def require(self, value: Dim, low: Dim, high: Dim, message: str, kind: type[Exception]) -> None:
-        """`low <= value <= high`."""
+        """Raises `kind` unless `low <= value <= high`."""
         assert isinstance(value, int) and isinstance(low, int) and isinstance(high, int)
         if not low <= value <= high:
             raise self.error(kind, message)

@@ -1,8 +1,8 @@
 """Keys: what `a[key]` selects, by NumPy's rules, for reads and writes alike.
 
-A key travels as a form and a list of arguments. The form is the key as Python writes it, with `_`
-for each argument: `a[i, 2:n]` has the form `_,_:_:`. `[_]` takes two arguments: a boolean mask, and
-the flat positions of its true elements. Saved modules hold forms, so this may only be extended.
+A key is encoded as a form and a list of arguments. The form is the key as Python writes it, with
+`_` for each argument: `a[i, 2:n]` has the form `_,_:_:`. `[_]` takes two arguments: a boolean mask,
+and the flat positions of its true elements. Saved modules hold forms, so the syntax may only grow.
 """
 
 from collections.abc import Sequence
@@ -74,7 +74,7 @@ def axes_taken(part: Any) -> int:
 
 
 def place(check: Checks, key: Any, rank: int) -> list[tuple[Any, int]]:
-    """Each part of `key` with the first axis that it takes, and a full slice for every other axis.
+    """Pairs each part of `key` with its first axis, and adds a full slice for each other axis.
 
     `...` stays in the list, as it separates arrays even where it stands for no axis.
     """
@@ -102,10 +102,10 @@ def keyed(
     mode: str,
     mask_as_condition: bool = False,
 ) -> Selection:
-    """The selection `a[key]`.
+    """Returns the selection `a[key]`.
 
-    A mask gives a length that no shape tells, so callers list its positions first. A write of one
-    value need not: with `mask_as_condition`, it visits the mask's axes and skips what is false.
+    A mask's count is known only at run time, so callers list its positions first. A write of one
+    value need not: with `mask_as_condition`, it visits the mask's axes and skips false elements.
     """
     shape = check.shape("a", a)
     placed = place(check, decode_key(form, arguments), len(shape))
@@ -120,7 +120,8 @@ def keyed(
 
     shapes = [_positions(part).shape for part in arrays if not is_mask(part)]
     block = check.broadcast(shapes, f"the index arrays {shapes} do not broadcast", BroadcastError)
-    # With an array in the key, integers count as arrays. Apart, they all move to the front.
+    # With an array in the key, integers count as arrays. Unless these advanced indices are
+    # adjacent, their axes move to the front.
     advanced = [k for k, (part, _) in enumerate(placed) if _is_advanced(part)] if shapes else [0]
     block_at = advanced[0] if advanced[-1] - advanced[0] < len(advanced) else 0
 

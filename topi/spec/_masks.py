@@ -1,4 +1,4 @@
-"""The steps of `a[mask]`, whose length no shape tells: count, and then list or read."""
+"""The steps of `a[mask]`, whose length depends on the data: count, and then list or read."""
 
 from dataclasses import dataclass
 

@@ -61,12 +61,12 @@ SAVED_DEFAULTS = {"keep_dtype": True}
 class Operator:
     """As a decorator, registers the description `describe(check, *arguments)`.
 
-    A call travels as two flat sequences in the order of the arguments: operands, with None for one
-    that is left out, and attributes.
+    A call is passed as two flat sequences in the order of the arguments: operands, with None for
+    one that is left out, and attributes.
     """
 
     def __init__(self, describe: Callable[..., Plan], is_public: bool = True) -> None:
-        """Only a public one becomes an operator of graphs and of PyTorch."""
+        """Only a public operator is registered as a graph operator and a PyTorch operator."""
         self.name, self.describe, self.__doc__ = describe.__name__, describe, describe.__doc__
         _, *parameters = inspect.signature(describe).parameters.values()
         self.signature = inspect.Signature(parameters)
@@ -136,7 +136,7 @@ class Call:
     check: Checks
 
     def with_operands(self, changed: Mapping[Tensor, Any]) -> list[Any]:
-        """What each operand describes, with the `changed` ones replaced."""
+        """Returns the `value` of each operand, or its replacement from `changed`."""
         return [changed.get(x, x.value) if isinstance(x, Tensor) else x for x in self.operands]
 
 

@@ -17,7 +17,7 @@ class Result:
 
 
 class Fusion(enum.Enum):
-    """Which neighbours in a graph a plan's kernel may take in."""
+    """Which neighbours in a graph may be fused into a plan's kernel."""
 
     NONE = enum.auto()
     PRODUCERS = enum.auto()
@@ -25,9 +25,9 @@ class Fusion(enum.Enum):
 
 
 class Plan(ABC):
-    """Its definition, and its derivative, each register for its class where they are written."""
+    """The base of all plans. Definitions and derivatives register themselves by plan class."""
 
-    gives_list: ClassVar[bool] = False  # of results that have no derivative
+    gives_list: ClassVar[bool] = False  # if true, the results form a list and have no derivative
 
     @property
     def fusion(self) -> Fusion:
@@ -39,7 +39,7 @@ class Plan(ABC):
 
     @property
     def is_linear(self) -> bool:
-        """In its data and values together, so that a derivative needs only their shapes."""
+        """Whether it is jointly linear in data and values, so derivatives need only shapes."""
         return False
 
     @property
@@ -82,8 +82,8 @@ class Write(Plan):
     reduction: str
     include_self: bool = True
     scale: Access | None = None
-    initial: float | None = None  # where given, `data` is only a shape, and is full of this
-    is_total: bool = False  # its updates may combine in any order that the input fixes
+    initial: float | None = None  # if set, the result starts as this value and `data` is unread
+    is_total: bool = False  # updates may combine in any order that depends only on the input
 
     @property
     def results(self) -> tuple[Result, ...]:

@@ -45,7 +45,7 @@ def only_kept(ops: Algebra[T], tensor: T, selection: Selection, dtype: str, neut
 
 
 def updates_of(ops: Algebra[T], plan: Write) -> T:
-    """What a write combines into each selected element."""
+    """Returns the update, `values * scale`, for each selected element."""
     shape, dtype = plan.selection.shape, plan.data.dtype
     values = spread(ops, plan.values, shape, dtype)
     if plan.scale is None:
@@ -55,7 +55,7 @@ def updates_of(ops: Algebra[T], plan: Write) -> T:
 
 
 def spread(ops: Algebra[T], access: Access, shape: Shape, dtype: str, like: T | None = None) -> T:
-    """An operand, or a tensor `like` it, with one element for each of a selection's."""
+    """Expands an operand, or the tensor `like` in its place, to the selection's `shape`."""
     operand = access.operand
     if not isinstance(operand, Tensor):
         return ops.full(shape, operand, dtype)
@@ -85,6 +85,6 @@ def _used_shape(access: Access, shape: Shape) -> Shape:
 
 
 def _may_exceed(access: Access, shape: Shape) -> bool:
-    """Whether the operand goes axis by axis with the selection, and so may be the longer."""
+    """Whether the operand's axes match the selection's one to one, so that they may be longer."""
     in_step = all(isinstance(x, Stride) for x in access.coordinates)
     return in_step and len(_steps(access)) == len(access.coordinates) == len(shape) > 0

@@ -13,8 +13,8 @@ from ._tensors import Operand, Tensor, is_float
 class Quantized:
     """A table whose elements are `(code - zero_point) * scale + bias`.
 
-    The last three have a column for each `block` of the table's columns, and may have one row for
-    all. Of two 4-bit codes in a byte, the low one comes first.
+    Scales, biases and zero points have one column per `block` table columns, and may have a single
+    row that all rows share. Of two 4-bit codes in a byte, the low one comes first.
     """
 
     codes: Tensor

@@ -1,7 +1,7 @@
-"""The operators on segments and on the edges of a graph, which write out no row for an edge.
+"""The operators on segments and on the edges of a graph. They store no per-edge rows.
 
-`order` and `offsets` are what `group` gives for the segments, and spare grouping them again.
-Without `order`, the segments are sorted already. A wrong grouping is never unsafe.
+`order` and `offsets` are the results of `group` for the segments, and save grouping them again.
+Without `order`, the segments are sorted already. A wrong grouping is still memory-safe.
 """
 
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ from ._tensors import Dim, Operand, Shape, Tensor, is_float
 from ._writes import REDUCTIONS
 
 _MOST_GROUPED = 2**31 - 1  # an id and its position are sorted as one 64-bit number
-# Each, and the reduction that it is where no value is NaN.
+# Maps each reduction that skips NaN to the plain one that it equals when there is no NaN.
 SKIPPING_NAN = {"nansum": "add", "nanmean": "mean", "nanmax": "max", "nanmin": "min"}
 STATISTICS = ("count", "var", "std", *SKIPPING_NAN)
 
@@ -47,7 +47,7 @@ class SegmentReduce(Write):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GatherReduce(SegmentReduce):
-    """Its values are gathered rows."""
+    """A segment reduction whose values are rows gathered from `table`."""
 
     table: Tensor
     sources: Tensor
@@ -112,7 +112,7 @@ def group(check: Checks, ids: Data, num_segments: Length, mode: str = "strict") 
 
 @Operator
 def sorted_offsets(check: Checks, ids: Data, num_segments: Length) -> Helper:
-    """Where each segment starts in `ids`. Unless those ascend and are in range, the last is -1."""
+    """Where each segment starts in `ids`. The last offset is -1 for unsorted or invalid ids."""
     _edge_count(check, ids=ids)
     segments = check.length("num_segments", num_segments)
     return Helper("sorted_offsets", (ids, segments), ((segments + 1,),))
@@ -120,7 +120,7 @@ def sorted_offsets(check: Checks, ids: Data, num_segments: Length) -> Helper:
 
 @Operator
 def segment_ids(check: Checks, offsets: Data, count: Length) -> Helper:
-    """The segment of each of `count` members, which ascending `offsets` bound; or else -1."""
+    """The segment of each of `count` members, given ascending `offsets`; -1 for one in none."""
     _edge_count(check, offsets=offsets)
     count = check.length("count", count)
     return Helper("segment_ids", (offsets, count), ((count,),))

@@ -1,4 +1,4 @@
-"""The ways to address an array. A read and the write that undoes it share one."""
+"""The ways to select elements of an array. A read and its transposed write share a selection."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -60,7 +60,7 @@ def along(
 
 
 def slices(check: Checks, a: Tensor, mode: str, index: Tensor, axis: int) -> Selection:
-    """What the index_* family writes to. A 0-d array counts as length 1."""
+    """The slices that the index_* operators write to. A 0-d array counts as length 1."""
     shape, index_shape = check.shape("a", a), check.indices("index", index)
     if len(index_shape) > 1:
         raise check.error(ValueError, f"index must have rank 0 or 1, not shape {index_shape}")
@@ -133,7 +133,7 @@ def points(
 def batched(
     check: Checks, a: Tensor, mode: str, recipe: Selector, indices: Sequence[Any]
 ) -> Selection:
-    """Another selection, made once for each position on the first axis of `a` and the indices."""
+    """Applies the selection `recipe` at each position on the first axis of `a` and the indices."""
     whole_of: dict[Operand, Operand] = {}
 
     def example(x: Any) -> Any:
@@ -165,7 +165,7 @@ _BY_NAME: dict[str, Callable[..., Selection]] = {
 def select_again(
     check: Checks, a: Tensor, mode: str, recipe: Selector, indices: Sequence[Any]
 ) -> Selection:
-    """The selection from `a` that another's `recipe` and `indices` describe."""
+    """Rebuilds a selection on `a` from the `recipe` and `indices` of another selection."""
     if recipe.batches:
         return batched(check, a, mode, recipe._replace(batches=recipe.batches - 1), indices)
     if recipe.kind == keyed.__name__:

@@ -1,7 +1,7 @@
 """The reductions that are made of several others: counts, variances, and those that skip NaN.
 
 Each formula is written once, on `Segmented`. A kernel, vmap, ONNX export and the derivatives all
-provide that in their own terms.
+implement that interface.
 """
 
 import math
@@ -22,7 +22,7 @@ class Segmented(ABC, Generic[T]):
 
     @abstractmethod
     def apply(self, function: str, *operands: T) -> T:
-        """An elementwise function, by its name in NumPy."""
+        """Applies the elementwise function that has this name in NumPy."""
 
     @abstractmethod
     def number(self, number: Operand, dtype: str) -> T: ...
@@ -36,7 +36,7 @@ class Segmented(ABC, Generic[T]):
 
     @abstractmethod
     def spread(self, by_segment: T) -> T:
-        """For each member, its own segment's slice."""
+        """Returns, for each member, the slice of `by_segment` that belongs to its segment."""
 
     @abstractmethod
     def plain(self) -> T:
@@ -58,7 +58,7 @@ class Segmented(ABC, Generic[T]):
         return self.apply("where", self.is_zero(self.sizes, "int64"), fill, found)
 
     def deviations(self) -> T:
-        """Each value less its segment's mean. In float64, so that a large mean costs no digits."""
+        """Returns each value minus its segment's mean, in float64 to limit cancellation."""
         values = self.astype(self.values, "float64")
         means = self.per(self.reduce(values, "add", "float64"), self.sizes, "float64")
         return self.apply("subtract", values, self.spread(means))
@@ -79,7 +79,7 @@ class Segmented(ABC, Generic[T]):
         return self.replaced(self.is_zero(self.freedom(), "int64"), math.nan, found, "float64")
 
     def skipping_nan(self) -> T:
-        """The reduction of the values that are numbers, in the type that they accumulate in."""
+        """Reduces the values that are not NaN, and returns the result in the accumulator type."""
         reduction, wide = SKIPPING_NAN[self.plan.reduce], accumulator(self.plan.dtype)
         neutral = {"max": -math.inf, "min": math.inf}.get(reduction, 0)
         values = self.astype(self.values, wide)

@@ -36,9 +36,9 @@ class RowUpdate(Plan):
 def table_rows(check: Checks, indices: Data, offsets: Indices, layout: Indices) -> Helper:
     """For each id of a batch: the shard that holds its row, its row there, and its bag.
 
-    Bags come table after table, with a last offset, and are numbered sample after sample.
-    `layout` gives each table's length, its rows in a shard, and where those start in the shard.
-    An id that its table lacks gets row -1.
+    `offsets` lists the bags table by table and ends with a last offset; the result numbers them
+    sample by sample. `layout` gives each table's length, its rows per shard, and its first row in a
+    shard. An id that is out of range for its table gets row -1.
     """
     shapes = check.indices("indices", indices), check.indices("offsets", offsets)
     if any(len(shape) != 1 for shape in shapes):
@@ -65,7 +65,7 @@ def update_rows(
 ) -> RowUpdate:
     """One step of SGD on `table`, or with `accumulators` one of row-wise Adagrad on both.
 
-    `gradients[sources[i]] * weights[i]` belongs to row `rows[i]`, which sums its own in order.
+    `gradients[sources[i]] * weights[i]` is added to the gradient of row `rows[i]`, in order of `i`.
     """
     if table.dtype not in ("float32", "float64"):
         raise check.error(TypeError, f"table must be float32 or float64, not {table.dtype}")

@@ -9,7 +9,7 @@ from ._tensors import Operand, Tensor
 
 
 def with_words(plan: Plan, count: int) -> Plan:
-    """`plan`, where the data and the values have a last axis of `count` more than it knew of."""
+    """Returns `plan` with an extra last axis of `count` words on its data and values."""
 
     def longer(operand: Operand) -> Tensor:
         assert isinstance(operand, Tensor)

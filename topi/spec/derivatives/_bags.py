@@ -1,4 +1,4 @@
-"""A bag's members are the edges of a `gather_reduce`."""
+"""The derivatives of bags, which treat the members as the edges of a `gather_reduce`."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -12,9 +12,10 @@ _BY_PLAN: dict[type, list[type["Derivative[Any]"]]] = {}
 
 
 class Derivative(Generic[T]):
-    """Of one call, whose operands' `value`s are tensors of `ops`.
+    """The derivative of one call, whose operands' `value`s are tensors of `ops`.
 
-    A subclass names the `plans` that it is for. Among several, the last that suits is taken.
+    A subclass names the `plans` that it handles. The last one registered whose `suits` holds is
+    used.
     """
 
     reads_result = False
@@ -40,11 +41,11 @@ class Derivative(Generic[T]):
         self.dtype = call.plan.results[0].dtype
 
     def gradients(self, incoming: T, wanted: Collection[Tensor]) -> dict[Tensor, T]:
-        """Reverse mode. An operand that is missing from the answer has no gradient."""
+        """Returns the `wanted` operands' gradients. One that is left out has no gradient."""
         raise self.call.check.error(NotImplementedError, "there is no gradient")
 
     def tangent(self, tangents: Mapping[Tensor, T]) -> T:
-        """Forward mode. An operand that is missing from `tangents` is constant."""
+        """Returns the result's tangent. An operand that is missing from `tangents` is constant."""
         raise self.call.check.error(NotImplementedError, "there is no forward derivative")
 
     def _again(self, changed: Mapping[Tensor, T]) -> T:
@@ -56,7 +57,7 @@ class Derivative(Generic[T]):
         return self.ops.full(shape, 0, self.dtype)
 
     def _with_tangents(self, tangents: Mapping[Tensor, T], *linear: Operand) -> T:
-        """The call on the tangents of the operands in which, together, it is linear."""
+        """Repeats the call on the tangents of `linear`, the operands it is jointly linear in."""
         tensors = [x for x in linear if isinstance(x, Tensor)]
         return self._again({x: tangents.get(x, self._zeros(x.shape)) for x in tensors})
 
@@ -65,7 +66,7 @@ class Derivative(Generic[T]):
         return self.ops.apply("add", first, self._total(*rest)) if rest else first
 
     def _divided(self, tensor: T, counts: T) -> T:
-        """A count of 0 divides by 1. Half types could not hold a large one."""
+        """Returns `tensor / max(counts, 1)`. Half types divide in float32, to hold large counts."""
         ops, wide = self.ops, accumulator(self.dtype)
         divisor = ops.astype(ops.apply("maximum", counts, ops.full((), 1, "int64")), wide)
         return ops.astype(ops.apply("divide", ops.astype(tensor, wide), divisor), self.dtype)
@@ -77,5 +78,5 @@ def derivative_class(plan: Plan) -> type[Derivative[Any]]:
 
 
 def derivative(ops: Algebra[T], call: Call, result: T | None = None) -> Derivative[T]:
-    """Where the derivative `reads` it, the call's `result` spares computing it again."""
+    """Returns the derivative of `call`. Passing its `result` saves recomputing that."""
     return derivative_class(call.plan)(ops, call, result)

@@ -73,7 +73,7 @@ class Edges(Generic[T]):
 
 
 class OfGatherReduce(Derivative[T], plans=(GatherReduce,)):
-    """Of a sum or a mean."""
+    """The derivative of a `gather_reduce` that is a sum or a mean."""
 
     plan: GatherReduce
 

@@ -88,7 +88,7 @@ class OfExpression(Derivative[T], plans=(Nests,)):
         return values[wanted]
 
     def _other_factors(self, factors: T, places: T, shape: list[Any], size: Any, dtype: str) -> T:
-        """The gradient of a scattered product, which knows how to treat zeros."""
+        """Returns each factor's product of the others, by the zero-safe gradient of `scatter`."""
         ops, count = self.ops, product(shape)
         ones = ops.full((size,), 1, dtype)
         places = ops.apply("subtract", ops.reshape(places, (count,)), ops.full((), 1, "int64"))

@@ -1,4 +1,4 @@
-"""The max or min of a segment changes as the mean of the members that tie for it does."""
+"""The derivative of a segment's max or min, which is shared equally among the members that tie."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class _ExtremeEdges(Generic[T]):
 
 
 class OfExtreme(Derivative[T], plans=(SegmentReduce,)):
-    """Runs in float32 at least, which can count the ties."""
+    """The derivative of a max or min. It uses at least float32, to count ties exactly."""
 
     plan: SegmentReduce
 
@@ -67,7 +67,7 @@ class OfExtreme(Derivative[T], plans=(SegmentReduce,)):
         return self.ops.astype(self._per_tie(self._total(*terms), winners), self.dtype)
 
     def _operands(self) -> tuple[Tensor | None, Tensor | None]:
-        """The table and the weights. A member with no source is a weight on a row of ones."""
+        """Returns the table and weights. Without a table, the values weight a row of ones."""
         plan = self.plan
         if isinstance(plan, GatherReduce):
             return plan.table, plan.weights

@@ -11,7 +11,7 @@ from .._tensors import Tensor, accumulator
 from ._base import Derivative
 from ._writes import OfWrite
 
-_NEVER = 2**62  # an order of derivative
+_UNREACHABLE_ORDER = 2**62  # a derivative order too high ever to be requested
 
 
 class OfProduct(OfWrite[T], plans=(Write,)):
@@ -47,7 +47,7 @@ class OfProduct(OfWrite[T], plans=(Write,)):
         """For each update, the product of all the other factors of its destination.
 
         Only nonzero factors can be divided out. The zeros are kept as a polynomial, whose value is
-        0 but whose derivatives are not. It is whole up to three other zeros. With more, its
+        0 but whose derivatives are not. It is exact for up to three other zeros. With more, its
         derivatives are 0 too, up to the order that `product_remainder` refuses.
         """
         ops, plan, wide = self.ops, self.plan, accumulator(self.dtype)
@@ -73,7 +73,7 @@ class OfProduct(OfWrite[T], plans=(Write,)):
         thrice = ops.apply("add", times(first, less(of_two, second)), third)
         products = number(1), first, of_two, ops.apply("divide", thrice, number(3))
         is_whole = ops.apply("less", count, number(len(products), "int64"))
-        order = ops.apply("where", is_whole, number(_NEVER, "int64"), count)
+        order = ops.apply("where", is_whole, number(_UNREACHABLE_ORDER, "int64"), count)
         factor = ops.call(product_remainder, first, ops.apply("negative", order))
         for how_many, term in enumerate(products):
             applies = ops.apply("equal", count, number(how_many, "int64"))
@@ -87,7 +87,7 @@ class OfProduct(OfWrite[T], plans=(Write,)):
 
 
 class OfRemainder(Derivative[T], plans=(Read,)):
-    """Each derivative of `product_remainder` is the same zeros, one order nearer the refusal."""
+    """The derivative of `product_remainder`: the same zeros, with the countdown one step on."""
 
     @staticmethod
     def suits(plan: Read) -> bool:

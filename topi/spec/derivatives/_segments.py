@@ -17,7 +17,7 @@ from ._products import OfProduct
 
 
 class OfSoftmax(Derivative[T], plans=(Softmax,)):
-    """Its Jacobian is symmetric, so both modes are the same product."""
+    """The derivative of a softmax. The Jacobian is symmetric, so both modes use one product."""
 
     plan: Softmax
 
@@ -37,7 +37,10 @@ class OfSoftmax(Derivative[T], plans=(Softmax,)):
 
 
 class OfGatheredProduct(Derivative[T], plans=(GatherReduce,)):
-    """Each factor's derivative is the product of the others, so here each edge does get a row."""
+    """The derivative of a `gather_reduce` that multiplies.
+
+    It stores a row for each edge, as each factor's derivative is the product of the others.
+    """
 
     plan: GatherReduce
 

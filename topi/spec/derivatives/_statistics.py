@@ -1,4 +1,4 @@
-"""A statistic changes as a weighted sum of its members does."""
+"""The derivatives of statistics. Each tangent is a weighted sum of the members' tangents."""
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -62,7 +62,10 @@ class OnTensors(Segmented[T]):
 
 
 class OfStatistic(Derivative[T], plans=(Statistic,)):
-    """A NaN that stands for too few members is a constant, and so is a deviation of 0."""
+    """The derivative of a statistic.
+
+    It is 0 where the result is NaN for lack of members, and where a standard deviation is 0.
+    """
 
     plan: Statistic
 
@@ -87,7 +90,7 @@ class OfStatistic(Derivative[T], plans=(Statistic,)):
 
     @cached_property
     def _weights(self) -> T:
-        """Of each member: its deviation, or else whether it counts."""
+        """Each member's weight: its deviation for var and std, and otherwise whether it counts."""
         steps, reduce = self._steps, self.plan.reduce
         if reduce in ("var", "std"):
             return steps.deviations()
@@ -103,7 +106,7 @@ class OfStatistic(Derivative[T], plans=(Statistic,)):
         return ops.apply("multiply", by_member, ops.astype(self._weights, self._wide))
 
     def _scaled(self, by_segment: T) -> T:
-        """With the factor that all the members of a segment share."""
+        """Multiplies `by_segment` by the factor that all the members of a segment share."""
         steps, reduce, wide = self._steps, self.plan.reduce, self._wide
         if reduce == "nansum":
             return by_segment
@@ -119,7 +122,7 @@ class OfStatistic(Derivative[T], plans=(Statistic,)):
 
 
 class OfFilled(Derivative[T], plans=(Statistic,)):
-    """Of a reduction with a `fill_value`."""
+    """The derivative of a reduction with a `fill_value`."""
 
     plan: Statistic
 

@@ -9,7 +9,7 @@ from ._terms import AxisOf, Element, Name, Term, apply, walk
 
 
 def with_batch(program: Listing, batched: Collection[str]) -> str:
-    """The text in which every target, and each of the `batched` operands, has a first axis more."""
+    """Returns the text with a leading batch axis on every target and each `batched` operand."""
     used = {getattr(x, "name", "") for line in program.lines for x in walk(*line.terms)}
     used |= {x for line in program.lines for x in line.loops} | set(program.operands)
     index = Name(next(x for x in (f"b{k}" for k in count()) if x not in used))

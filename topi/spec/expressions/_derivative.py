@@ -12,7 +12,7 @@ from ._types import Types
 
 
 class Changes:
-    """Definitions of the changes that flow along the edges: back from the result, or forwards."""
+    """Defines the gradients (reverse mode) or tangents (forward mode) that flow along the edges."""
 
     def __init__(
         self, program: Listing, types: Types, mode: str, tangents: frozenset[str] | None
@@ -21,7 +21,7 @@ class Changes:
         self._operands, self.step = program.operands, cache(self._step)
         is_reverse = tangents is None
         seeds = [linear.result] if tangents is None else sorted(tangents)
-        self.names = {x: linear.fresh(f"d_{x}") for x in seeds}  # of each array's change
+        self.names = {x: linear.fresh(f"d_{x}") for x in seeds}  # array -> its gradient or tangent
         self.given = {*program.operands, *self.names.values()}
         for edge in reversed(linear.edges) if is_reverse else linear.edges:
             cause, effect = (edge.line.target, edge.source)[:: 1 if is_reverse else -1]
@@ -64,7 +64,7 @@ class Changes:
     def _step(self, name: str) -> tuple[str, tuple[str, ...]]:
         """The text that computes an array, and its operands.
 
-        It takes in the pointwise lines that it needs, so that their arrays are never written out.
+        It includes the pointwise lines that it needs, so that their arrays are never written out.
         """
         definitions, lines, read = self.linear.definitions, list[Line](), dict[str, None]()
         targets: dict[str, None] = {}
@@ -96,5 +96,5 @@ class Changes:
 def changes_of(
     program: Listing, types: Types, mode: str, tangents: frozenset[str] | None = None
 ) -> Changes:
-    """Forward from the operands that have `tangents`, or without them in reverse."""
+    """Returns forward-mode `Changes` for the operands in `tangents`, or reverse-mode if None."""
     return Changes(program, types, mode, tangents)

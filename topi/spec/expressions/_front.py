@@ -54,7 +54,7 @@ class Expression:
         return name in self._targets and is_shape
 
     def _empty_shape(self, check: Checks, name: str, value: Any) -> Shape:
-        """That of the empty array which stands for a target's shape."""
+        """Returns the shape of the empty array that carries a target's shape: `(*value, 0)`."""
         lengths = value if isinstance(value, tuple | list) else (value,)
         return *(check.length(f"a length of {name}", x) for x in lengths), 0
 
@@ -65,10 +65,10 @@ class Expression:
         empty: Callable[[Shape], Any],
         leads: Callable[[Any], bool] = lambda operand: True,
     ) -> tuple[tuple[Any, ...], tuple[str, str, str]]:
-        """Those of the operator, and its attributes. `empty` makes an array with no elements.
+        """Returns the operands and attributes for the `expression` operator.
 
-        A keyword with a suffix passes through. Among the operands that `leads` accepts, the
-        result's array comes first, or else any array.
+        `empty` makes an array with no elements. A keyword with a suffix passes through. The first
+        operand is one that `leads` accepts: the result's array, or else any array.
         """
         words = {}
         for name, value in given.items():

@@ -1,4 +1,4 @@
-"""Puts pointwise lines into the lines that read them, so that their arrays are never written."""
+"""Inlines pointwise lines into their readers, so that their arrays are never stored."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,8 @@ from ._terms import (
     walk,
 )
 
-_MOST_TERMS = 300  # of a line. In a chain of lines that each read the last twice, they double
+# Inlining doubles the terms at each line of a chain in which each reads the previous one twice.
+_MAX_TERMS_PER_LINE = 300
 
 
 def inlined_lines(plan: Nests) -> list[Line]:
@@ -28,7 +29,7 @@ def inlined_lines(plan: Nests) -> list[Line]:
     for at in reversed(range(len(lines) - 1)):
         if _can_move(plan, lines, at):
             later = [_inlined(plan, lines[at], x) for x in lines[at + 1 :]]
-            if all(sum(1 for _ in walk(*x.terms)) <= _MOST_TERMS for x in later):
+            if all(sum(1 for _ in walk(*x.terms)) <= _MAX_TERMS_PER_LINE for x in later):
                 lines[at:] = later
     return lines
 
@@ -43,17 +44,18 @@ def _can_move(plan: Nests, lines: list[Line], at: int) -> bool:
     keeps_type = is_float(dtype) or plan.types.of(line.value) == (dtype, False)
     if line.guard != TRUE or not keeps_type or any(x.target.name in sources for x in later):
         return False
-    if plan.mode in DROPPING_MODES and divides(line.value):  # its reader may leave turns out
+    if plan.mode in DROPPING_MODES and divides(line.value):  # a reader may skip a zero divisor
         return False
     reads = [(x, read) for x in later for read in _reads(name, *x.terms)]
-    # Each reader has the line's own loops, so it repeats no work. One of them meets every index.
-    has_same_loops = all(_are_its_loops(x, read.subscripts) for x, read in reads)
+    # Each reader must have the line's loops, so that no work is repeated. One reader must evaluate
+    # it unconditionally, so that every index is still checked.
+    has_same_loops = all(_are_loop_indices(x, read.subscripts) for x, read in reads)
     is_in_subscript = any(_reads(name, *y.subscripts) for x in later for y in _elements(*x.terms))
     is_certain = any(x.guard == TRUE and read in always_evaluated(x.value) for x, read in reads)
     return has_same_loops and is_certain and not is_in_subscript
 
 
-def _are_its_loops(line: Line, subscripts: tuple[Term, ...]) -> bool:
+def _are_loop_indices(line: Line, subscripts: tuple[Term, ...]) -> bool:
     return sorted(map(str, subscripts)) == sorted(line.loops)
 
 

@@ -65,14 +65,14 @@ class Definition:
     shape: tuple[AxisOf, ...]  # among the arrays of the original program
     dtype: str
     lines: list[Line] = field(default_factory=list)
-    # For each turn of a product, the other factors of its target. They are made from the arrays of
-    # the factors and of their flat destinations, in an array of the third name.
+    # If set, this array holds, for each iteration of a product, the product of the other factors.
+    # The names are those of the factors, their flat destinations, and the product's target.
     other_factors: tuple[str, str, str] | None = None
 
 
 @dataclass(frozen=True)
 class Edge:
-    """In the turns of `line`, its target changes by `factor` times the change of `source`."""
+    """In each iteration of `line`, its target changes by `factor` times the change of `source`."""
 
     line: Line
     source: Element | Name
@@ -81,7 +81,7 @@ class Edge:
 
 
 class Linearised:
-    """The program with a name for each value that a target takes, and the edges between them."""
+    """The program in single-assignment form, and the edges between its arrays."""
 
     def __init__(self, program: Listing, types: Types, mode: str) -> None:
         self.mode, self.types = mode, Types(types.dtypes)
@@ -123,7 +123,7 @@ class Linearised:
         self.definitions[name], self.types.dtypes[name] = Definition(shape, dtype, [*lines]), dtype
 
     def _add(self, line: Line, before: str | None) -> None:
-        """`before` holds the first values of the line's target."""
+        """Adds `line` and its edges. `before` names the array with the target's previous values."""
         name, loops = line.target.name, self._grid(self.shape_of(line.target.name))
         every = tuple(map(Name, loops))
         if self.mode == "skip" and line.looks_up(line.value):
@@ -172,7 +172,7 @@ class Linearised:
         turn, turns = tuple(map(Name, line.loops)), tuple(line.loops.values())
         factors, places, others, numbered = map(self.fresh, ("factors", "places", "others", "flat"))
         self.define(numbered, self.shape_of(name), "int64")  # no lines: each element's number
-        # A place is stored plus one, as a turn that is left out leaves a 0.
+        # A place is stored plus one, as a skipped iteration leaves a 0.
         place = apply("add", replace(line.target, name=numbered), ONE)
         exists = apply("exists", place.arguments[0]) if self.mode == "fill" else TRUE
         for array, dtype, value in (factors, wide, line.value), (places, "int64", place):
@@ -217,7 +217,7 @@ class Linearised:
     def _partials(
         self, term: Term, path: Term, factor: Term
     ) -> Iterator[tuple[Element | Name, Term, Term]]:
-        """Each float that `term` reads, where it does so, and the derivative by it."""
+        """Yields each float that `term` reads, the condition for reading it, and the partial."""
         if isinstance(term, Number) or self.types.of(term).kind < 2:
             return
         if not isinstance(term, Apply):
@@ -238,7 +238,7 @@ class Linearised:
                 yield from self._partials(argument, path, _times(factor, slope))
 
     def _as(self, term: Term, dtype: str, exactly: bool = False) -> Term:
-        """`term` in a float type. `exactly` also rounds a half, which is held as a float32."""
+        """Converts `term` to a float type. Half types stay float32, unrounded, unless `exactly`."""
         own = self.types.of(term)
         if exactly:
             return (
@@ -254,7 +254,7 @@ def _may_fail(line: Line, term: Term) -> bool:
 
 
 def _filled(rule: Term, values: dict[Term, Term]) -> Term:
-    """A rule with its arguments put in, and what is then constant worked out."""
+    """Substitutes `values` into a derivative rule, and folds the constants."""
 
     def fill(term: Term) -> Term:
         if not isinstance(term, Apply):

@@ -1,4 +1,4 @@
-"""From text to lines. Python's parser reads the text, and nothing evaluates it.
+"""Parses an expression's text into lines with Python's parser. The text is never evaluated.
 
 The texts that derivatives and vmap write may also have a `for` and an `if` around a statement, and
 a few more functions.
@@ -45,7 +45,7 @@ _STATEMENTS = "=, +=, *=, t = max(t, v) or t = min(t, v)"
 
 @lru_cache(1024)
 def parse(text: str, is_generated: bool = False) -> tuple[Line, ...]:
-    """The lines, with only the loops that a `for` names."""
+    """Parses `text` into lines. Their `loops` hold only those that an explicit `for` names."""
     limits = GENERATED_LIMITS if is_generated else LIMITS
     if len(text) > limits.characters:
         raise ValueError(
@@ -191,7 +191,7 @@ def _assignment(target: Element, value: Term) -> Line:
 
 
 def _as_subscript(term: Term) -> Term:
-    """Where a subscript needs an integer, `floor` gives one, as Python's does."""
+    """Makes each `floor` in a subscript return an integer, as Python's `math.floor` does."""
     if not isinstance(term, Apply):
         return term
     if term.function == "floor":

@@ -3,8 +3,8 @@
 An operand's name may have a suffix:
 
 - `y.shape`: an empty array, whose lengths but for the last, which is 0, are those of `y`.
-- `y.like`: the same, which also has the type of `y`.
-- `ids.count`: the same for the number of segments of a `Segments`.
+- `y.like`: such an array that also has the type of `y`.
+- `ids.count`: such an array for the number of segments of a `Segments`.
 - `ids.offsets`, and `ids.order` unless the ids are sorted: its grouping.
 """
 
@@ -57,7 +57,10 @@ class Listing:
 def bind(
     text: str, names: str, is_generated: bool = True, results: tuple[str, ...] = ()
 ) -> Listing:
-    """`names` has a word for each operand. Without `results`, the last target is the one result."""
+    """Binds `text` to its operands, and finds each line's loops and their ranges.
+
+    `names` has a word for each operand. Without `results`, the last target is the only result.
+    """
     lines, operands = parse(text, is_generated), tuple(names.split())
     ranks = _ranks(lines)
     for word in operands:
@@ -100,7 +103,7 @@ def _ranks(lines: Iterable[Line]) -> dict[str, int]:
 
 
 def _with_loops(line: Line, numbers: set[str], known: set[str], is_generated: bool) -> Line:
-    """`known` are the arrays that have a shape by now."""
+    """Returns `line` with a range for each index. `known` names the arrays with known shapes."""
     indices = [x for x in walk(*line.terms) if isinstance(x, Name) and x.name not in numbers]
     ranges = dict(line.loops)
     for element in walk(*line.terms):

@@ -1,4 +1,4 @@
-"""A region: a generated expression with several results, whose caller vouches for its indices.
+"""A region: a generated expression with several results, whose caller has checked its indices.
 
 Every subscript is in range wherever it is evaluated, and a grouping holds every member.
 """
@@ -21,7 +21,7 @@ class Declared(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None  # None for a number, which is the length of its name
-    copy_of: str = ""  # the ids that this has in the order of the region's grouping
+    copy_of: str = ""  # if set, this array is those ids, permuted by the grouping's order
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Region(Nests):
 
     @property
     def ids_in_order(self) -> list[tuple[Tensor, Tensor, Tensor | None]]:
-        """Its grouping's order, some ids, and their copy in that order: None for its own ids."""
+        """Lists `(order, ids, copy)`, where `copy` is `ids[order]`, or None for the grouped ids."""
         orders = [name for name in self.operands if name.endswith(".order")]
         if len(orders) != 1:
             return []
@@ -57,8 +57,11 @@ def region(
     arrays: Sequence[Declared],
     result_count: int,
 ) -> Region:
-    """`arrays` declares the operands, of which the first ones receive the results, and then the
-    other targets and the ranges of loops."""
+    """Describes the region whose loops are `text`.
+
+    `arrays` declares the operands, and then the other targets and the ranges of loops. The first
+    `result_count` operands receive the results.
+    """
     given: list[tuple[Declared, Any]] = list(zip(arrays, (first, *others), strict=False))
     lengths: dict[str, Dim] = {}
     for array, operand in given:

@@ -33,7 +33,7 @@ _QUOTED_CHARACTERS = 120
 
 
 class Place(NamedTuple):
-    """Some characters of a line of the text."""
+    """A span of characters in one line of the text, for error messages."""
 
     line: str
     number: int
@@ -83,7 +83,7 @@ class Element(_Placed):
 
 @dataclass(frozen=True)
 class Apply(_Placed):
-    """`if` has the condition first, and evaluates only one side. `where` evaluates both."""
+    """A function call. `if` takes its condition first and evaluates one side; `where` does both."""
 
     function: str
     arguments: tuple["Term", ...]
@@ -100,7 +100,7 @@ class AxisOf(NamedTuple):
 
 @dataclass(frozen=True)
 class Line:
-    """At each turn of the `loops`, `if guard: target = combine(combiner, target, value)`."""
+    """For each iteration of `loops`: `if guard: target = combine(combiner, target, value)`."""
 
     target: Element
     combiner: str  # update, add, mul, max or min
@@ -119,13 +119,13 @@ class Line:
 
     @property
     def is_scatter(self) -> bool:
-        """Whether anything but distinct indices picks the target."""
+        """Whether the target's subscripts are anything other than distinct loop indices."""
         subscripts = self.target.subscripts
         return not all(map(self.is_index, subscripts)) or len(set(subscripts)) < len(subscripts)
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether each element of the target has exactly one turn."""
+        """Whether each element of the target is written by exactly one iteration."""
         return not self.is_scatter and len(self.loops) == len(self.target.subscripts)
 
     def is_index(self, term: Term) -> bool:
@@ -187,7 +187,7 @@ def children(term: Term) -> tuple[Term, ...]:
 
 
 def walk(*terms: Term) -> Iterator[Term]:
-    """Every part, in the order of the text."""
+    """Yields each term and all its subterms, in the order of the text."""
     for term in terms:
         yield term
         parts = children(term)
@@ -196,7 +196,7 @@ def walk(*terms: Term) -> Iterator[Term]:
 
 
 def always_evaluated(*terms: Term) -> Iterator[Term]:
-    """Every part that no condition can leave out."""
+    """Yields the terms and subterms that are evaluated unconditionally."""
     for term in terms:
         yield term
         function, parts = getattr(term, "function", ""), children(term)
@@ -205,7 +205,7 @@ def always_evaluated(*terms: Term) -> Iterator[Term]:
 
 
 def divides(term: Term) -> bool:
-    """Whether a divisor in it may be 0."""
+    """Whether `term` has a `//` or `%` whose divisor may be 0."""
     divisions = (
         x for x in walk(term) if getattr(x, "function", "") in ("floor_divide", "remainder")
     )

@@ -26,7 +26,7 @@ _COUNTS_BOOLEANS = "add", "subtract", "floor_divide", "remainder", "power", "neg
 
 class Type(NamedTuple):
     dtype: str
-    is_weak: bool = False  # as a Python number is: it takes the type of an array of its kind
+    is_weak: bool = False  # like a Python number, it adopts the type of an array of its kind
 
     @property
     def kind(self) -> int:
@@ -38,13 +38,13 @@ class Type(NamedTuple):
 
 
 class Types:
-    """`dtypes` has the type of each array, and of each number that is passed."""
+    """Finds the types of terms from `dtypes`, the type of each array and each number passed."""
 
     def __init__(self, dtypes: Mapping[str, str]) -> None:
         self.dtypes = dict(dtypes)
 
     def of(self, term: Term, in_subscript: bool = False) -> Type:
-        """Within a subscript, narrow integers are widened, so that nothing wraps around."""
+        """Returns the type of `term`. In a subscript, narrow integers widen to avoid overflow."""
         if isinstance(term, Number):
             return Type(NUMBER_TYPES[term.kind], True)
         if isinstance(term, Name):
@@ -89,7 +89,7 @@ class Types:
 
 
 def infer(program: Listing, given: Mapping[str, str]) -> Types:
-    """A target whose type is not `given` gets one that holds the values of all its lines."""
+    """Infers and checks types. A target not in `given` gets a type that holds all its values."""
     types, found = Types(given), dict[str, Type]()
     for _ in range(2 * len(program.lines)):  # a later line may widen what an earlier one has read
         before = dict(found)
