@@ -23,7 +23,7 @@ _COMPARE: dict[str, Callable[[Any, Any], Any]] = {
     "equal": tirx.EQ,
 }
 _LOOP_BITS = 48  # every kernel checks its sizes against this
-_MOST_MULTIPLIED = 8  # a higher power of a float would lose digits to repeated rounding
+_MAX_UNROLLED_EXPONENT = 8  # a higher float power would lose digits to repeated rounding
 
 
 def held_as(dtype: str) -> str:
@@ -44,7 +44,7 @@ def converted(value: Expr, dtype: str) -> Expr:
     if (own, dtype) == ("uint64", "int64"):
         return tirx.reinterpret(dtype, value)
     is_narrowed = is_integer(dtype) and own.endswith("int64") and not dtype.endswith("64")
-    if is_narrowed:  # TVM's simplifier takes a narrowing cast to keep the value
+    if is_narrowed:  # TVM's simplifier assumes that a narrowing cast keeps the value
         bits = tvm.DataType(dtype).bits
         return (
             (bits_of(value) & tirx.const((1 << bits) - 1, "uint64"))
@@ -55,7 +55,7 @@ def converted(value: Expr, dtype: str) -> Expr:
 
 
 def compare(function: str, first: Expr, second: Expr) -> Expr:
-    """That of floats is a formula, as TVM's simplifier knows no NaN."""
+    """Compares two values. Floats use a formula, because TVM's simplifier ignores NaN."""
     if function == "not_equal":
         return tirx.Not(compare("equal", first, second))
     if is_float(dtype_of(first)):
@@ -77,7 +77,7 @@ def on_floats(function: str, first: Expr, second: Any = None) -> Expr:
         case "divide" if not collect(second, tvm.ir.Call) and not _is_nonzero(second):
             return formula(function, first, second)  # TVM refuses to fold a division by 0
         case "divide" if _is_zero(first):
-            return formula(function, first, second)  # TVM takes `0 / a` for 0
+            return formula(function, first, second)  # TVM folds `0 / a` to 0
         case "subtract" if not _is_zero(first):
             # TVM cancels `(a + b) - b`, and with it rounding, a NaN and the checks of `b`.
             return tirx.Add(first, on_floats("negative", second))
@@ -91,9 +91,8 @@ def on_floats(function: str, first: Expr, second: Any = None) -> Expr:
             return one / (one + tirx.exp(on_floats("negative", first)))
         case "power":
             return _float_power(first, second)
-        case "tanh" | "erf" | "log1p" if (
-            dtype == "float64"
-        ):  # TVM's own have the digits of a float32
+        case "tanh" | "erf" | "log1p" if dtype == "float64":
+            # TVM's own versions have only float32 precision.
             return tirx.call_pure_extern(dtype, function, first)
         case "int":
             return formula(function, first, dtype="int64")
@@ -101,7 +100,7 @@ def on_floats(function: str, first: Expr, second: Any = None) -> Expr:
 
 
 def on_integers(function: str, first: Expr, second: Any = None) -> Expr:
-    """Sums and products wrap around. A divisor has been checked."""
+    """Applies `function` to integers or booleans, wrapping around. Callers check any divisor."""
     if dtype_of(first) == "bool":
         return (
             first if second is None else (tirx.Or if function == "max" else tirx.And)(first, second)
@@ -117,7 +116,7 @@ def on_integers(function: str, first: Expr, second: Any = None) -> Expr:
             return first
         case "power":
             return formula(function, first, second) if int(second) else constant(1, dtype_of(first))
-        case "floor_divide" | "remainder" if is_positive(second) and _is_of_loops(first):
+        case "floor_divide" | "remainder" if is_positive(second) and _is_loop_arithmetic(first):
             return first // second if function == "floor_divide" else first % second
     plain = {"add": tirx.Add, "subtract": tirx.Sub, "multiply": tirx.Mul}.get(function)
     if plain and dtype_of(first) == "int64" and _bits(plain(first, second)) < 63:
@@ -137,15 +136,15 @@ def is_positive(value: Expr) -> bool:
     return isinstance(value, tirx.IntImm) and int(value) > 0
 
 
-def _is_of_loops(value: Any) -> bool:
-    """Whether it is a sum of products of indices. Schedules can bound the quotient of such."""
+def _is_loop_arithmetic(value: Any) -> bool:
+    """Whether `value` is arithmetic on loop indices, whose quotient schedules can bound."""
     if isinstance(value, tirx.Add | tirx.Mul | tirx.FloorDiv | tirx.FloorMod):
-        return _is_of_loops(value.a) and _is_of_loops(value.b)
+        return _is_loop_arithmetic(value.a) and _is_loop_arithmetic(value.b)
     return isinstance(value, tirx.Var) or is_positive(value)
 
 
 def _bits(value: Any) -> int:
-    """Of a bound on the magnitude of an int64. Within 63, its arithmetic need not wrap."""
+    """Returns a bound on the bit length of an int64's magnitude. Below 63, it cannot overflow."""
     if isinstance(value, tirx.IntImm):
         return abs(int(value)).bit_length()
     if isinstance(value, tirx.Add | tirx.Sub | tirx.Min | tirx.Max):
@@ -166,7 +165,7 @@ def _float_power(base: Expr, exponent: Any) -> Expr:
     one = constant(1, dtype_of(base))
     if number in (0.5, -0.5):
         return tirx.sqrt(base) if number > 0 else one / tirx.sqrt(base)
-    if number not in range(-_MOST_MULTIPLIED, _MOST_MULTIPLIED + 1):
+    if number not in range(-_MAX_UNROLLED_EXPONENT, _MAX_UNROLLED_EXPONENT + 1):
         return tirx.pow(base, exponent)
     product = formula("power", base, constant(abs(number), "int64")) if number else one
     return product if number >= 0 else one / product

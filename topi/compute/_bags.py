@@ -9,7 +9,7 @@ from ._gather_reduce import Groups
 from ._reader import Reader, defines, helper
 from ._tensors import compute, extern
 
-# The same positions, for indices known to be valid.
+# Modes that give the same positions but never raise, for indices known to be valid.
 _UNCHECKED = {"raise": "fill", "strict": "skip"}
 
 
@@ -29,7 +29,7 @@ def bag_winners(reader: Reader, plan: Bags) -> list[te.Tensor]:
 
 
 class _BagGroups(Groups):
-    """A member's rank is its place on the last axis of the indices."""
+    """Bags as groups. A member's rank is its position on the last axis of the indices."""
 
     def __init__(self, reader: Reader, plan: Bags) -> None:
         super().__init__(reader, plan.indices.shape[-1], self._ends if plan.offsets else None)
@@ -80,7 +80,7 @@ class _BagGroups(Groups):
         return compute(plan.shape, row, "winners")
 
     def _member(self, rank: Expr, bag: Expr) -> Coords:
-        """Its coordinates in the indices and the weights."""
+        """Returns a member's coordinates in the indices and the weights."""
         return [rank] if self._plan.offsets else [bag, rank]
 
     def _ends(self, bag: Expr) -> tuple[Expr, Expr]:
@@ -100,7 +100,7 @@ class _BagGroups(Groups):
         return tir.guarded(tir.none_dropped([row]), value, tir.constant(0, wide))
 
     def _counts(self, rank: Expr, bag: Expr) -> Expr:
-        """Under `fill`, an index that is out of range still counts, as a row of zeros."""
+        """Whether a member counts. Under `fill`, a bad index still counts, as a row of zeros."""
         row = self._position(self._member(rank, bag))
         is_kept = tir.none_dropped([row] if self._plan.mode == "skip" else [])
         return tir.all_of([is_kept, self._is_not_padding(row)])

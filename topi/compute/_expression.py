@@ -17,7 +17,7 @@ from ._segments import SegmentGroups
 from ._tensors import compute, reducer
 from ._turns import Turn
 
-_PARTS = "partial totals"  # no text can name it
+_PARTS = "partial totals"  # the space keeps it apart from any name in an expression
 
 
 @defines
@@ -104,7 +104,7 @@ class _Builder:
         )
 
     def _totals(self, turn: Turn, dtype: str) -> Callable[[Coords], Expr]:
-        """Over the loops that are not among the target's subscripts."""
+        """Reduces over the loops that the target omits. Returns a function that reads a total."""
         line, kept = turn.line, list(map(str, turn.line.target.subscripts))
         lengths = {name: i64(self._plan.length(x)) for name, x in line.loops.items()}
         summed = [name for name in line.loops if name not in kept]
@@ -123,16 +123,16 @@ class _Builder:
         return lambda at: tirx.Select(has_terms, totals(*at), tir.identity(line.combiner, dtype))
 
     def _with_inner_totals(self, turn: Turn) -> Turn:
-        """A scatter's loops that do not move its target become a reduction ahead of it.
+        """Moves the loops that a scatter's target does not use into a reduction ahead of it.
 
-        That is only where an array of the line is as large as their totals.
+        It does so only if one of the line's arrays is at least as large as the partial totals.
         """
         line, plan = turn.line, self._plan
         kept = tuple(x for x in map(Name, line.loops) if x in set(walk(line.target)))
         arrays = (x for x in walk(*line.terms) if isinstance(x, Element))
         is_bounded = any(set(kept) <= set(x.subscripts) for x in arrays)
         is_plain = line.guard == Number(True) and line.combiner != "update"
-        may_raise = plan.mode in DROPPING_MODES and divides(line.value)  # in a turn that is dropped
+        may_raise = plan.mode in DROPPING_MODES and divides(line.value)  # in a dropped iteration
         if may_raise or len(kept) == len(line.loops) or not is_bounded or not is_plain:
             return turn
         parts, dtype = Element(_PARTS, kept), accumulator(plan.types.dtypes[line.target.name])
@@ -150,7 +150,7 @@ class _Builder:
     def _updates(self, turn: Turn) -> UpdateLoop:
         line, order = turn.line, _scatter_order(turn.line)
         at = partial(_at, turn, order)
-        is_split = _PARTS in turn.arrays  # then a loop with no turns may be out of sight
+        is_split = _PARTS in turn.arrays  # then an empty loop may have moved into the reduction
         proceeds = tirx.all(self._reader.holds, turn.runs) if is_split else self._reader.holds
         return UpdateLoop(
             tuple(self._plan.length(line.loops[name]) for name in order),
@@ -162,7 +162,7 @@ class _Builder:
         )
 
     def _grouped(self, turn: Turn) -> Callable[[Coords], Expr] | None:
-        """A scatter's totals as a gather-reduce, where its ids come with their grouping."""
+        """Returns a scatter's totals as a gather-reduce, or None without a usable grouping."""
         line, plan, operands = turn.line, self._plan, self._plan.operands
         subscripts = line.target.subscripts
         axis, ids = next(
@@ -178,8 +178,8 @@ class _Builder:
         grouping = Grouping(operands.get(f"{ids.name}.order"), operands[f"{ids.name}.offsets"])
         groups = SegmentGroups(self._reader, grouping, operands[ids.name], axis, plan.is_trusted)
         dtype = accumulator(self._plan.types.dtypes[line.target.name])
-        # An index that goes by the member is copied in order, so that its rows can be prefetched.
-        # A region brings such copies, for a pass to use.
+        # A per-member index array is copied in the grouping's order, so that its rows can be
+        # prefetched. A region is given such copies as operands, for a pass to use.
         in_order: Mapping[Term, te.Tensor] = {
             x: groups.in_order(operands[x.name])
             for element in walk(line.value)
@@ -205,9 +205,10 @@ def _at(turn: Turn, names: Iterable[str], coords: Coords) -> Turn:
 
 
 def _scatter_order(line: Line) -> list[str]:
-    """Indices with an axis of the target to themselves go outermost or innermost, as that axis is.
+    """Returns the order of a scatter's loops, outermost first.
 
-    Their turns never meet, so this cannot change which write is the last.
+    An index with a target axis to itself goes outermost or innermost, as that axis does. Its
+    iterations write different elements, so this cannot change which write is the last.
     """
     subscripts = line.target.subscripts
     computed = [x for x in subscripts if not line.is_index(x)]

@@ -41,14 +41,17 @@ class Groups:
         return tir.guarded(self._reader.holds, size, i64(0))
 
     def counted(self, groups: Dim, counts: Counts | None) -> Callable[[Expr], Expr]:
-        """From a group to how many of its members count."""
+        """Returns a function from a group to the number of its members that count."""
         if counts is None:
             return self.size
         kept = self._over((groups,), 0, te.sum, lambda rank, at: i64(counts(rank, at[0])))
         return lambda group: tirx.Select(self.size(group) > 0, kept(group), i64(0))
 
     def reduced(self, shape: Shape, combiner: str, term: Term) -> te.Tensor:
-        """Not defined for an empty group: unscheduled, TVM never initialises its total."""
+        """Reduces `term` over each group. The result is undefined for an empty group.
+
+        Without a schedule, TVM never initialises a reduction over nothing.
+        """
         return self._over(shape, self._axis, reducer(combiner), term)
 
     def gather_reduce(

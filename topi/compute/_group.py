@@ -49,7 +49,7 @@ def sorted_offsets(reader: Reader, ids: Tensor, segments: Dim) -> list[te.Tensor
 
     @contextmanager
     def each_block(code: Code, blocks: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """Blocks of the ids that have a next one."""
+        """Loops in parallel over blocks of all ids but the last, and yields each one's bounds."""
         with code.loop("block", blocks, tirx.ForKind.PARALLEL) as block:
             yield block * _BLOCK, tirx.min((block + 1) * _BLOCK, count - 1)
 
@@ -57,7 +57,10 @@ def sorted_offsets(reader: Reader, ids: Tensor, segments: Dim) -> list[te.Tensor
         return i64(ids.value(place))
 
     def fill(code: Code, offsets: Buffer, below: Expr, top: Expr, start: Expr) -> None:
-        """Clamped, so that ids which change meanwhile can do no harm."""
+        """Sets the offsets of the segments in `(below, top]` to `start`.
+
+        The range is clamped, in case another thread changes the ids meanwhile.
+        """
         first, end = tirx.max(below, -1) + 1, tirx.min(top, last - 1) + 1
         with code.between("segment", code.let("first", tirx.min(first, end)), end) as segment:
             code.store(offsets, segment, start)

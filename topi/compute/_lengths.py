@@ -11,7 +11,7 @@ from ._tensors import compute
 
 
 def as_lengths(vector: te.Tensor) -> te.Tensor:
-    """The entries of `vector`, which must be fit for lengths, then a 0."""
+    """Returns the entries of `vector`, each checked to be a valid length, followed by a 0."""
     entries = [i64(vector(i64(k))) for k in range(int(vector.shape[0]))]
     template = "model: a computed length is out of range (%lld is outside %lld to %lld)"
     fit = all_of(Requirement(x, i64(0), i64(MAX_AXIS_LENGTH), template).marker() for x in entries)

@@ -54,7 +54,7 @@ def read(reader: Reader, plan: MaskedRead) -> list[te.Tensor]:
             _each_true(code, mask, plan.starts.value, count, reader.holds) as (flat, slot),
             code.grid(row) as columns,
         ):
-            # By the source's own lengths, so that a dense one needs no division.
+            # Unravel by the source's own lengths, so that a contiguous source needs no division.
             covered = plan.source.shape[: len(mask.shape)]
             value = plan.source.value(*unravel_index(flat, covered), *columns)
             code.store(out, [slot, *columns], value)
@@ -66,7 +66,7 @@ def read(reader: Reader, plan: MaskedRead) -> list[te.Tensor]:
 def _each_true(
     code: Code, mask: te.Tensor, starts: te.Tensor, count: Dim, holds: Expr
 ) -> Iterator[tuple[Expr, Expr]]:
-    """The flat position of each true element, and how many precede it."""
+    """Loops over the true elements. Yields each one's flat position, and how many precede it."""
     with code.loop("block", i64(starts.shape[0]) - 1, tirx.ForKind.PARALLEL) as block:
         slot = code.cell("slot", starts(block))
         # Another thread may have changed the mask since it was counted.

@@ -1,4 +1,4 @@
-"""What definitions share: their register, and the reading of a plan's accesses."""
+"""The registry of definitions, and the `Reader` that turns a plan's accesses into loads."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar, get_type_hints
@@ -84,7 +84,10 @@ class Reader:
 
 
 def element(operand: Operand, coords: Coords, dtype: str) -> Expr:
-    """`dtype` is for a number. A 0-d tensor may be a scalar argument of the kernel."""
+    """Returns the element of `operand` at `coords`. A number becomes a constant of `dtype`.
+
+    A 0-d tensor may be a scalar argument of the kernel.
+    """
     if not isinstance(operand, Tensor):
         return tir.constant(operand, dtype)
     return operand.value(*coords) if isinstance(operand.value, te.Tensor) else operand.value

@@ -10,7 +10,7 @@ from ..spec import Dim
 from ..tir import Code, Expr, i64, product, simplify, unravel_index
 
 MOST_PARTS = 64
-_LEAST_PART = 2048  # elements; a shorter part would not repay the work of joining it to the others
+_MIN_PART_SIZE = 2048  # a shorter part would not repay the work of joining it to the others
 
 
 class Part(NamedTuple):
@@ -22,12 +22,14 @@ class Part(NamedTuple):
 
 
 class Rows:
-    """The cuts follow from the lengths alone, so no result depends on the number of threads."""
+    """Cuts rows into parts by their lengths alone, so no result depends on the thread count."""
 
     def __init__(self, a: te.Tensor, axis: int, least_part: Dim = 0) -> None:
         self._axis, self._others = axis, [dim for k, dim in enumerate(a.shape) if k != axis]
         self.count, self.length = product(self._others), i64(a.shape[axis])
-        wanted = tirx.max(_ceiling(self.length, MOST_PARTS), tirx.max(i64(least_part), _LEAST_PART))
+        wanted = tirx.max(
+            _ceiling(self.length, MOST_PARTS), tirx.max(i64(least_part), _MIN_PART_SIZE)
+        )
         self.part_size = simplify(tirx.max(tirx.min(wanted, self.length), 1))
         self.parts = _ceiling(self.length, self.part_size)
 

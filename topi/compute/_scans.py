@@ -11,7 +11,7 @@ from ._tensors import extern
 def running(a: te.Tensor, axis: int, combiner: str, dtype: str, exclusive: int) -> te.Tensor:
     """The running sum (`add`) or product (`mul`). Narrow floats accumulate in float32.
 
-    Each part of a row is totalled alone, and then takes in the totals of the parts before it.
+    Each part of a row is totalled alone, and then combined with the totals of the parts before it.
     """
     wide = accumulator(dtype)
     # A part's own product of floats may overflow where that of the whole row does not.

@@ -17,7 +17,7 @@ from ._tensors import extern, full
 
 @dataclass(frozen=True)
 class UpdateLoop:
-    """One for each point of `shape` that `exists`."""
+    """A scatter's updates: one for each point of `shape` where `exists` holds."""
 
     shape: Shape
     exists: Callable[[Coords], Expr]
@@ -36,7 +36,7 @@ def write(reader: Reader, plan: Write) -> list[te.Tensor]:
 
 
 def scattered(name: str, data: te.Tensor, shape: Shape, batches: Sequence[UpdateLoop]) -> te.Tensor:
-    """`data`, after each of the `batches` in turn."""
+    """Returns a copy of `data` with each of the `batches` of updates applied in turn."""
     dtype = str(data.dtype)
     outputs, wide = [(shape, dtype)], [x for x in batches if accumulates(dtype, x.reduction)]
     if wide:
@@ -106,7 +106,7 @@ class _ScatterWriter:
 
     def combine(self, out: Buffer, target: list[Expr], combiner: str, value: Expr) -> None:
         with self.code.attribute(tir.COMBINE, StringImm(combiner)):
-            self.code.evaluate(value)  # shows a schedule the update apart from its combination
+            self.code.evaluate(value)  # lets a schedule read the update before it is combined
             self.code.store(out, target, combine(combiner, out[tuple(target)], value))
 
     def update(self, out: Buffer) -> None:

@@ -50,7 +50,7 @@ def reduce_elements(
 
 
 def segment_sizes(reader: Reader, ones: SegmentReduce) -> Callable[[Expr], Expr]:
-    """From a segment to its number of members, which is the sum `ones`."""
+    """Returns a function from a segment to its size. `ones` is the plan that sums ones."""
     if ones.grouping.offsets is None:
         return write(reader, ones)[0]
     return SegmentGroups(reader, ones.grouping, ones.segments).size
@@ -115,7 +115,7 @@ def softmax(reader: Reader, plan: Softmax) -> list[te.Tensor]:
         shift = tirx.max(peak.astype(wide), tirx.min_value(wide))
         return tirx.exp(values(*at).astype(wide) - shift)
 
-    # Each of its two readers computes it: storing it between them is no faster.
+    # Both readers of `powers` recompute it: storing it between them is no faster.
     powers = _by_member(reader, segmented, peaks, tir.constant(0, wide), power)
     (totals,) = segment_reduce(reader, _reducing(segmented, powers, "add"))
 
@@ -137,7 +137,7 @@ class SegmentGroups(Groups):
         axis: int = 0,
         is_trusted: bool = False,
     ) -> None:
-        """A trusted grouping holds every member exactly once."""
+        """`is_trusted` promises that the grouping holds every member exactly once."""
         super().__init__(reader, ids.shape[0], self._ends, axis)
         self._grouping, self._is_trusted = grouping, is_trusted
 
@@ -152,7 +152,7 @@ class SegmentGroups(Groups):
         return _moved(coords, self._axis, self.member(rank))
 
     def in_order(self, indices: Tensor) -> te.Tensor:
-        """A copy, so that a prefetch can tell which rows are to come."""
+        """Returns `indices` in the grouping's order, so that a kernel can prefetch later rows."""
         if self._grouping.order is None:
             return indices.value
         holds, zero = self._reader.holds, tir.constant(0, indices.dtype)
@@ -160,7 +160,7 @@ class SegmentGroups(Groups):
         return compute((self._count,), index, "sorted")
 
     def lookup(self, indices: Tensor, table: Tensor, mode: str) -> Callable[[Expr], Expr]:
-        """From a member's rank to the row of `table` that `indices` give it."""
+        """Returns a function from a member's rank to the row of `table` that `indices` give it."""
         rows, name = self.in_order(indices), self._reader.name
         return lambda rank: tir.position(rows(rank), table.shape[0], mode, name, "axis 0")
 
@@ -177,7 +177,7 @@ def _by_member(
     dropped: Expr,
     value: Callable[[Coords, Expr], Expr],
 ) -> te.Tensor:
-    """`value` of each element's coordinates, and of its segment's element in `by_segment`."""
+    """Computes `value(coords, x)` for each element, where `x` is its segment's in `by_segment`."""
     return _each_member(reader, plan, dropped, lambda at, place: value(at, by_segment(*place)))
 
 
@@ -194,7 +194,7 @@ def _each_member(reader: Reader, plan: SegmentReduce, dropped: Expr, element: El
 
 
 def _reducing(plan: SegmentReduce, values: te.Tensor, reduction: str) -> SegmentReduce:
-    """Another reduction over the same segments."""
+    """Returns a plan that reduces `values` over the same segments as `plan`."""
     data = Tensor(plan.data.shape, str(values.dtype))
     return replace(
         plan, data=data, values=_whole(values), reduction=reduction, include_self=reduction == "add"

@@ -16,10 +16,10 @@ from ._symbolic import SymbolicChecks
 from ._tensors import extern
 
 Range = tuple[Expr, Expr]
-_BLOCK = 64  # elements that are tested together for any that could still be among the first
-_PART_PER_KEPT = 2048  # in a part this much longer than what it keeps, most blocks have none
-_ROW_PER_KEPT = 4  # a row that keeps more is mostly sorted, which short parts share better
-_LEAST_DROPPED = 8  # keys, or finding a new bar would cost more than it saves
+_BLOCK = 64  # a top-k tests this many elements at once, and skips them if none can qualify
+_PART_PER_KEPT = 2048  # in a part this many times longer than k, most blocks are skipped
+_ROW_PER_KEPT = 4  # a row under this many times k is mostly sorted, so it gets short parts
+_MIN_DROPPED_KEYS = 8  # dropping fewer keys would not repay finding a new cutoff
 _LEVELS = MOST_PARTS.bit_length() - 1
 
 
@@ -37,7 +37,9 @@ def sort(a: te.Tensor, axis: int, descending: int, count: Dim) -> list[te.Tensor
     is_few = count * _ROW_PER_KEPT <= length
     rows = Rows(a, axis, tir.guarded(is_few, count * _PART_PER_KEPT, i64(0)) if selects else 0)
     room = (
-        tirx.min(rows.part_size, 2 * count + _BLOCK + _LEAST_DROPPED) if selects else rows.part_size
+        tirx.min(rows.part_size, 2 * count + _BLOCK + _MIN_DROPPED_KEYS)
+        if selects
+        else rows.part_size
     )
     merges = [tir.simplify(rows.parts > 2**level) for level in range(_LEVELS)]
 
@@ -97,7 +99,7 @@ def _key_type(a: te.Tensor) -> str:
 
 
 def sort_key(value: Expr, descending: int = False) -> Expr:
-    """An integer that is the lesser, the earlier `value` comes."""
+    """Returns an integer key for `value`. Values that sort earlier have smaller keys."""
     dtype = tir.dtype_of(value)
     if is_float(dtype):
         signed = accumulator(dtype).replace("float", "int")
@@ -135,7 +137,7 @@ def _key_at(code: Code, key: Callable[[Expr], Expr], size: Expr, rank: Expr) -> 
 
 @dataclass(frozen=True)
 class _MergeBuffers:
-    """A row's keys with their positions, in two sides that merges alternate between."""
+    """A row's keys and their positions, in two buffers (sides) that merges alternate between."""
 
     code: Code
     keys: Buffer
@@ -155,7 +157,7 @@ class _MergeBuffers:
     def select(
         self, a: te.Tensor, part: Part, descending: int, first: Expr, count: Expr, room: Expr
     ) -> None:
-        """Leaves the part's first `count` from `first` on, in the order of their positions."""
+        """Stores the part's `count` smallest keys from slot `first` on, in order of position."""
         code, end = self.code, self.code.once("end", part.start + part.size)
         held, done = code.cell("held", i64(0)), code.cell("done", part.start)
         # A later element needs a key of at most this to displace one that is held.
@@ -182,7 +184,7 @@ class _MergeBuffers:
                 code.store(held, 0, count)
 
     def _keep_first(self, first: Expr, size: Expr, count: Expr) -> Expr:
-        """Drops all but `count` of the keys, and returns a bar for those to come."""
+        """Keeps the `count` smallest keys, and returns the cutoff (`bar`) for later ones."""
         code = self.code
         bar, ties = _key_at(code, lambda k: self.key(0, first + k), size, count)
         kept, left = code.cell("kept", first), code.cell("left", ties)
@@ -210,7 +212,7 @@ class _MergeBuffers:
             code.store(side, 0, 1 - side[0])
 
     def join(self, rows: Rows, part: Part, level: int, count: Expr, room: Expr) -> None:
-        """This part's piece of the merge of two runs, each of which covers `2**level` parts."""
+        """Writes this part's piece of the merge of two runs, each covering `2**level` parts."""
         code, side, span = self.code, level % 2, 2**level
         lead = code.once("lead", part.number >> (level + 1) << (level + 1))
         left, right = (code.once("run", (lead + k) * room) for k in (0, span))

@@ -31,7 +31,7 @@ def statistic(reader: Reader, plan: Statistic) -> list[te.Tensor]:
 
 
 class _InKernel(Segmented[Element]):
-    """A tensor is a function that gives its element. Only reductions and spreads store one."""
+    """`Segmented` on functions that give one element. Only `reduce` and `spread` store arrays."""
 
     def __init__(self, reader: Reader, plan: Statistic) -> None:
         self._reader, self.plan, size_of = reader, plan, segment_sizes(reader, plan.sizes)

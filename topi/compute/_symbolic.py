@@ -1,4 +1,4 @@
-"""Checks on TIR lengths. What they leave open is kept for the kernel to test."""
+"""Checks on TIR lengths. Those that cannot be decided at compile time are left to the kernel."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ class SymbolicChecks(Checks):
         self._pending: list[Requirement] = []
 
     def holds(self) -> Expr:
-        """True once the kernel has tested what the shapes left open."""
+        """Returns an expression that makes the run-time checks, and is true if they pass."""
         return all_of(requirement.marker() for requirement in self._pending)
 
     def as_length(self, value: Any) -> Dim | None:

@@ -26,7 +26,7 @@ def reducer(combiner: str) -> Callable[..., Expr]:
 def extern(
     name: str, outputs: Sequence[tuple[Sequence[Dim], str]], write: Callable[..., None]
 ) -> list[te.Tensor]:
-    """`outputs`, as `write(code, *buffers)` fills them. One that nothing reads is scratch."""
+    """Returns the `outputs` that `write(code, *buffers)` fills. An unread one is scratch."""
     buffers = [
         tirx.decl_buffer([i64(dim) for dim in shape], dtype, name, layout=None)
         for shape, dtype in outputs
@@ -34,7 +34,7 @@ def extern(
     code = Code()
     write(code, *buffers)
     body = code.result()
-    # By hash, which is of the object: `==` refuses 0-d tensors.
+    # Deduplicate by hash, which is by identity, because `==` raises for 0-d tensors.
     inputs = list({hash(tensor): tensor for tensor in collect(body, te.Tensor)}.values())
     results = te.extern(
         [list(buffer.ty.shape) for buffer in buffers],

@@ -1,4 +1,4 @@
-"""A write into a view, as the same write into the tensor that the view shows a part of."""
+"""Turns a write into a view into the same write into the view's base tensor."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The terms of an expression's line as TIR, at one turn of its loops."""
+"""Translates the terms of an expression's line to TIR, for one iteration (turn) of its loops."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -38,13 +38,11 @@ class Turn:
     arrays: Mapping[str, te.Tensor]
     line: Line
     indices: Mapping[str, Expr]
-    runs: Expr  # whether the line has any turn at all
+    runs: Expr  # whether the line has at least one iteration
     # Elements whose value is known, and those among them that are in range as a subscript.
     known: Mapping[Term, Expr] = field(default_factory=dict)
     resolved: Mapping[Term, Expr] = field(default_factory=dict)
-    path: Expr = field(
-        default_factory=lambda: tir.TRUE
-    )  # the condition of the branch that this is in
+    path: Expr = field(default_factory=lambda: tir.TRUE)  # the condition of the enclosing branch
     in_subscript: bool = False
 
     def is_taken(self) -> Expr:
@@ -88,14 +86,13 @@ class Turn:
             return tir.constant(operand, dtype)
         value = operand.value if isinstance(operand, Tensor) else operand
         value = converted(value() if isinstance(value, te.Tensor) else value, dtype)
-        return (
-            tir.formula("number", value) if isinstance(value, tirx.Var) else value
-        )  # not a loop's
+        # The formula keeps a scalar argument from being mistaken for a loop variable.
+        return tir.formula("number", value) if isinstance(value, tirx.Var) else value
 
     def _element(self, term: Element) -> Expr:
         subscripts = self._subscripts(term)
         value = self.arrays[term.name](*subscripts)
-        # Under `skip` the whole turn is left out, but rules compute subscripts before they know.
+        # `skip` drops the whole iteration, but rules compute subscripts before they test for that.
         if self.plan.mode == "fill" or (self.plan.mode == "skip" and self.in_subscript):
             return tir.guarded(
                 self._in_range(term, subscripts), value, tir.constant(0, tir.dtype_of(value))
@@ -129,7 +126,7 @@ class Turn:
         return [subscript(axis, index) for axis, index in enumerate(term.subscripts)]
 
     def _trusted(self, index: Term) -> Expr:
-        """A subscript that is in range, so that its arithmetic neither wraps nor divides by 0."""
+        """Translates an in-range subscript, whose arithmetic cannot overflow or divide by 0."""
         if isinstance(index, Apply):
             return _PLAIN[index.function](*map(self._trusted, index.arguments))
         is_length = isinstance(index, Name) and not self.line.is_index(index)
@@ -159,7 +156,7 @@ class Turn:
         )
 
     def _exists(self, term: Term) -> Expr:
-        """Under `skip`, whether all that it reads is in range. Under `fill`, whether it is."""
+        """Whether `term` is in range: all that it reads under `skip`, only itself under `fill`."""
         mode = self.plan.mode
         if mode not in DROPPING_MODES or not self.line.looks_up(term):
             return tir.TRUE
@@ -214,9 +211,8 @@ class Turn:
             return on_floats(function, *values)
         if function in ("floor_divide", "remainder") and not is_positive(values[1]):
             is_zero = i64(tir.without_checks(values[1]).equal(tir.constant(0, held)))
-            is_zero = tir.guarded(
-                self.path, is_zero, i64(0)
-            )  # under `skip`, it may not be readable
+            # Under `skip`, the divisor may not be readable outside its branch.
+            is_zero = tir.guarded(self.path, is_zero, i64(0))
             check = self._checked(tir.position(is_zero, 1, "strict", _NAME, tir.DIVISOR), False)
             values[1] = values[1] | converted(check, held)
         return on_integers(function, *values)

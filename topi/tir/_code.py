@@ -35,7 +35,10 @@ class Code:
         return var
 
     def once(self, name: str, value: Expr) -> Expr:
-        """As `let`. TVM copies a let's arithmetic into every use, and may then take minutes."""
+        """Binds `value` like `let`, but through a cell, so that it is computed only once.
+
+        TVM copies a plain let's arithmetic into every use, and may then take minutes to compile.
+        """
         is_simple = isinstance(value, tirx.Var | tirx.IntImm)
         return value if is_simple else self.let(name, self.cell(name, value)[0])
 
@@ -122,7 +125,7 @@ class Code:
             self.branch(*cases[0], lambda: self.first_of(*cases[1:]))
 
     def bisect(self, begin: Dim, end: Dim, is_before: Callable[[Expr], Expr]) -> Expr:
-        """By binary search, the first place where `is_before` is false, or else `end`."""
+        """Returns the first position where `is_before` is false, or `end`, by binary search."""
         low, high = self.cell("low", i64(begin)), self.cell("high", i64(end))
         with self.repeat_while(low[0] < high[0]):
             middle = self.let("middle", (low[0] + high[0]) >> 1)
@@ -135,7 +138,7 @@ class Code:
 
 
 def fresh_copy(body: Stmt) -> Stmt:
-    """`body` with variables of its own, so that it can stand in a function more than once."""
+    """Returns `body` with new variables, so that it can appear in a function more than once."""
     defined = [loop.loop_var for loop in collect(body, tirx.For)]
     defined += [bind.var for bind in collect(body, tirx.Bind)]
     defined += [allocation.buffer for allocation in collect(body, tirx.AllocBuffer)]
@@ -143,13 +146,19 @@ def fresh_copy(body: Stmt) -> Stmt:
 
 
 def has_emulated_type(root: object) -> bool:
-    """TVM emulates these types on a CPU, but not inside a value that is bound to a variable."""
+    """Whether `root` loads or casts to bfloat16 or float8.
+
+    TVM emulates these types on a CPU, but not inside a value that is bound to a variable.
+    """
     typed = collect(root, (tirx.Cast, tvm.ir.TensorLoad))
     return any(dtype_of(x).startswith(("bfloat", "float8")) for x in typed)
 
 
 def _with_emulated_values_stored(body: Stmt) -> Stmt:
-    """Such a value goes through a cell, or its bits would be taken for an integer."""
+    """Passes each bound value that involves an emulated type through a cell.
+
+    TVM would otherwise treat its bits as an integer.
+    """
 
     def through_cells(sequence: tirx.SeqStmt) -> Stmt:
         code = Code()
@@ -160,7 +169,7 @@ def _with_emulated_values_stored(body: Stmt) -> Stmt:
         return _sequence(code._scopes[0])
 
     def is_affected(bind: tirx.Bind) -> bool:
-        is_load = isinstance(bind.value, tvm.ir.TensorLoad)  # which TVM does widen
+        is_load = isinstance(bind.value, tvm.ir.TensorLoad)  # TVM does widen a plain load
         return has_emulated_type(list(bind.value.indices) if is_load else bind.value)
 
     needed = any(map(is_affected, collect(body, tirx.Bind)))

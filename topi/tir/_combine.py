@@ -1,4 +1,4 @@
-"""How a scatter combines an update with what is there."""
+"""How a scatter combines an update with the destination's current value."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ from ._expr import constant, dtype_of, i64, unsigned
 from ._types import Expr, Load
 from ._wrapping import wrapping
 
-BLOCK_TERMS = 128  # so many float32 additions stay within 1e-5 of the terms' magnitudes
+BLOCK_TERMS = 128  # a float32 sum of this many terms errs by under 1e-5 of their magnitudes
 
 
 def combine(combiner: str, old: Expr, new: Expr) -> Expr:
-    """One step of a scatter. On a tie, min and max keep what was there."""
+    """Returns the result of one scatter step. On a tie, min and max keep `old`."""
     dtype = dtype_of(old)
     if combiner == "update":
         return new
@@ -36,7 +36,7 @@ def combine(combiner: str, old: Expr, new: Expr) -> Expr:
 
 
 def beats(combiner: str, new: Expr, best: Expr) -> Expr:
-    """Whether a later value takes an argmax or argmin from `best`. The first NaN keeps it."""
+    """Whether `new` replaces `best` in an argmax or argmin. The first NaN is never replaced."""
     new, best = (
         x.astype(accumulator(dtype_of(x)) if dtype_of(x) != "bool" else "int8") for x in (new, best)
     )
@@ -54,7 +54,7 @@ def _quotient(total: Expr, count: Expr) -> Expr:
 
 
 def is_nan(value: Expr) -> Expr:
-    """By its bits: TVM folds `x != x` to false, and does not vectorise `isnan`."""
+    """Tests for NaN by the bits: TVM folds `x != x` to false, and does not vectorise `isnan`."""
     if isinstance(value, tirx.FloatImm):  # CUDA C cannot take the bits of a literal
         return constant(np.isnan(value.value), "bool")
     value = value.astype(accumulator(dtype_of(value)))

@@ -33,17 +33,17 @@ def constant(number: float, dtype: str) -> Expr:
 
 
 def guarded(condition: Expr, value: Expr, otherwise: Expr) -> Expr:
-    """`value` where `condition` holds; it is not evaluated elsewhere."""
+    """Returns `value` where `condition` holds, else `otherwise`. Only one side is evaluated."""
     return value if is_constant(condition, 1) else tirx.if_then_else(condition, value, otherwise)
 
 
 def static(dim: Dim) -> Dim:
-    """A Python int where the length is known."""
+    """Returns `dim` as a Python int if it is a constant, and unchanged otherwise."""
     return int(dim) if isinstance(dim, tirx.IntImm) else dim
 
 
 def unsigned(value: Dim) -> Expr:
-    """The bits of a 64-bit integer as uint64. TVM's simplifier may drop a cast, but not this."""
+    """Reinterprets a 64-bit integer as uint64. A plain cast could be dropped by the simplifier."""
     if isinstance(value, int | tirx.IntImm):
         return tirx.const(int(value) % 2**64, "uint64")
     expr = cast(Expr, value)
@@ -51,7 +51,10 @@ def unsigned(value: Dim) -> Expr:
 
 
 def bits_of(value: Expr) -> Expr:
-    """As `unsigned`, for what may yet become a constant. TVM takes a 0 there for a null pointer."""
+    """Like `unsigned`, but safe for a value that may later be folded to a constant.
+
+    TVM treats a reinterpreted constant 0 as a null pointer.
+    """
     is_safe = isinstance(value, tirx.IntImm) or collect(value, tvm.ir.TensorLoad)
     return unsigned(value if is_safe else tirx.BitwiseOr(value, constant(0, dtype_of(value))))
 

@@ -58,5 +58,5 @@ def throw() -> Expr:
 
 
 def then(effect: Expr, result: Expr) -> Expr:
-    """`result`, after evaluating `effect`."""
+    """Returns an expression that evaluates `effect` and then gives `result`."""
     return tirx.Let(variable("done", dtype_of(effect)), effect, result)

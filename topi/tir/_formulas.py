@@ -1,7 +1,7 @@
-"""Functions that use an argument several times. Each stays one call until its loops are written.
+"""Formulas: functions that use an argument several times, and stay calls until scheduled.
 
-Written out, a few of them inside each other would grow exponentially. Saved modules hold these
-calls, so their names and meanings must not change.
+Expanded early, nested formulas would grow exponentially. Saved modules hold these calls, so their
+names and meanings must not change.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ from ._types import CallExpr, Expr
 from ._wrapping import wrapping
 
 FORMULA = "takeput.formula"
-_RESOLVED = "position "  # then the mode
+_RESOLVED = "position "  # the prefix of a formula's name, which the index mode follows
 _COMPARISONS = {
     "less": tirx.LT,
     "less_equal": tirx.LE,
@@ -49,12 +49,16 @@ Let = Callable[[Expr], Expr]
 
 
 def formula(name: str, *arguments: Expr, dtype: str | None = None) -> Expr:
-    """Its type is that of its first argument, unless given."""
+    """Returns a call of the formula `name`. Its type defaults to that of the first argument."""
     return tirx.call_intrin(dtype or dtype_of(arguments[0]), FORMULA, StringImm(name), *arguments)
 
 
 def with_choices_hidden(root: Root) -> Root:
-    """`te.create_prim_func` drops a test that its branch implies, yet rules move such tests out."""
+    """Replaces each Select and `if_then_else` with a formula, which TVM cannot simplify.
+
+    `te.create_prim_func` drops a test that the enclosing branch implies, but rules may move such a
+    test out of its branch.
+    """
 
     def hidden(node: Any) -> Expr:
         if isinstance(node, tirx.Select):
@@ -90,7 +94,7 @@ def repeats_arguments(call: CallExpr) -> bool:
 
 
 def expanded(call: CallExpr) -> Expr:
-    """As one expression, for a function that has no schedule."""
+    """Expands a formula into a single expression, for a function that has no schedule."""
     bound = []
 
     def let(value: Expr) -> Expr:
@@ -104,16 +108,16 @@ def expanded(call: CallExpr) -> Expr:
 
 
 def written_out(call: CallExpr, arguments: Sequence[Expr], let: Let, rounded: Let) -> Expr:
-    """The formula of `call` on these `arguments`. `let` names a value that is used twice.
+    """Expands the formula `call` on `arguments`.
 
-    `rounded` is given each product of floats.
+    `let` binds a value that is used twice. `rounded` is applied to each product of floats.
     """
     name = str(call.args[0].value)
     if name in _CHOICES:
         return _CHOICES[name](*arguments)
-    if name in _COMPARISONS and equal(*call.args[1:]):  # TVM takes `x == x` for true
+    if name in _COMPARISONS and equal(*call.args[1:]):  # TVM folds `x == x` to true
         return tirx.all(tirx.const("equal" in name), tirx.Not(is_nan(arguments[0])))
-    if name in _COMPARISONS:  # and `not a < b` for `a >= b`, but it cannot see through a cast
+    if name in _COMPARISONS:  # the cast stops TVM from rewriting `not a < b` as `a >= b`
         return tirx.NE(tirx.Cast("int32", _COMPARISONS[name](*arguments)), tirx.const(0, "int32"))
     if not repeats_arguments(call):
         return rounded(tirx.Mul(*arguments)) if name == "multiply" else arguments[0]
@@ -126,7 +130,7 @@ def written_out(call: CallExpr, arguments: Sequence[Expr], let: Let, rounded: Le
 
 
 def without_checks(root: Root) -> Root:
-    """`root` with each position as plain arithmetic. Whatever the indices, its loads are safe."""
+    """Replaces each position marker with arithmetic that keeps loads in bounds, unchecked."""
 
     def protected(load: Any) -> Expr:
         if isinstance(load, tvm.ir.Call) and not is_call(load, "te.tensor_load"):
@@ -148,7 +152,10 @@ def without_checks(root: Root) -> Root:
 
 
 def _to_integer(let: Let, value: Expr) -> Expr:
-    """Saturates, and takes a NaN for the least integer. A plain cast of either is undefined."""
+    """Converts a float to int64, saturating. A NaN gives the least integer.
+
+    A plain cast is undefined for a NaN or a value out of range.
+    """
     top = constant(2.0**63, dtype_of(value))
     beyond = tirx.Select(value >= top, tirx.max_value("int64"), tirx.min_value("int64"))
     return tirx.Select(tirx.abs(value) < top, i64(value), beyond)
@@ -181,9 +188,8 @@ def _divided(let: Let, first: Expr, second: Expr) -> tuple[Expr, Expr]:
         return first >> constant(int(second).bit_length() - 1, dtype), first & second - 1
     if not is_float(dtype):
         is_minus_one = second.equal(-1) if dtype == "int64" else tirx.const(False)
-        divisor = let(
-            tirx.Select(tirx.any(second.equal(zero), is_minus_one), one, second)
-        )  # or a trap
+        # Dividing by 0, or the least integer by -1, would trap.
+        divisor = let(tirx.Select(tirx.any(second.equal(zero), is_minus_one), one, second))
         quotient = let(tirx.truncdiv(first, divisor))
         rest = let(first - quotient * divisor)
         quotient = tirx.Select(is_minus_one, _subtract(let, zero, first), quotient)

@@ -1,4 +1,4 @@
-"""Registers the markers with TVM. Where no schedule takes them out, they become tests in place."""
+"""Registers the markers with TVM. Those that no schedule removes are lowered to inline checks."""
 
 import tvm
 from tvm import tirx

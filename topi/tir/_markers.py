@@ -31,12 +31,13 @@ from ._expr import (
 from ._failure import Failure
 from ._types import CallExpr, Expr
 
-TRUSTED = "trusted"  # `raise` without its check: what `check_indices=False` turns it into
+TRUSTED = "trusted"  # the mode `raise` without its check, for `check_indices=False`
 POSITION = "takeput.position"
 REQUIRE = "takeput.require"
-USERS_POSITION = "te.compute"  # the operator that a position in a user's own expression names
-DIVISOR = "a divisor"  # the axis of a position that is out of range where a divisor is 0
-EVERY_MEMBER = "every member"  # that of a position which a grouping takes to each place once
+USERS_POSITION = "te.compute"  # the `operator` of a position in a user's own `te.compute`
+DIVISOR = "a divisor"  # the `axis` of a position that checks for division by zero
+# The `axis` of a position read from a grouping's order that lists each member exactly once.
+EVERY_MEMBER = "every member"
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,20 @@ class Position:
         return tirx.call_intrin("int64", POSITION, self.raw, self.length, *words, *when)
 
     def only_if(self, condition: Expr) -> "Position":
-        """For an index in a branch. Rules compute positions ahead of the branches that use them."""
+        """Returns this position, checked only where `condition` holds.
+
+        An index in a branch needs this, as rules compute positions ahead of the branches.
+        """
         index = replace(
             self, when=guarded(condition, TRUE if self.when is None else self.when, FALSE)
         )
         return index.trusted() if self.mode == "fast" else index
 
     def trusted(self) -> "Position":
-        """Without its check. In a branch it may be anything, and must stay harmless."""
+        """Returns this position without its check.
+
+        In a branch that is not taken the index may be anything, so there it is kept in bounds.
+        """
         if self.is_in_branch and (self.raises or self.mode == "fast"):
             return replace(self, mode="raise" if self.mode == "raise" else "strict", when=FALSE)
         return replace(self, mode={"raise": TRUSTED, "strict": "fast"}.get(self.mode, self.mode))
@@ -95,11 +102,11 @@ class Position:
         return self.raw if self._signed else tirx.reinterpret("int64", self.raw)
 
     def inside(self) -> Expr:
-        """Whether `unchecked()` is the answer, as it is in every mode for `0 <= raw < length`."""
+        """Whether `unchecked()` equals `resolved()`, as in every mode for `0 <= raw < length`."""
         return TRUE if self.mode == "fast" else self._below_length(self.raw)
 
     def resolved(self) -> Expr:
-        """The position. Out of range it is -1 where the mode drops it, and otherwise harmless."""
+        """Returns the position. A bad index gives -1 in a dropping mode, else a harmless value."""
         raw, length = self.unchecked(), self.length
         if self.mode == "fast":
             return raw
@@ -118,7 +125,7 @@ class Position:
         return tirx.Select(self._below_length(position), position, i64(-self.drops))
 
     def guess(self) -> Expr:
-        """A cheap position that is right for indices in range, and never off a non-empty axis."""
+        """Returns `raw` if `0 <= raw < length`, else 0: cheap, and safe on a non-empty axis."""
         return tirx.Select(self._below_length(self.raw), self.unchecked(), i64(0))
 
     def valid(self) -> Expr:
@@ -157,7 +164,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Requirement:
-    """`low <= value <= high`, or a ValueError whose `template` quotes the three in turn."""
+    """A run-time check of `low <= value <= high`. `template` formats them for its ValueError."""
 
     value: Expr
     low: Expr
@@ -170,7 +177,7 @@ class Requirement:
         return Requirement(value, low, high, str(template.value))
 
     def marker(self) -> Expr:
-        """An expression that is true, or raises."""
+        """Returns an expression that is true if the requirement holds, and raises otherwise."""
         numbers = (self.value, self.low, self.high)
         return tirx.call_intrin("bool", REQUIRE, *numbers, StringImm(self.template))
 
@@ -182,7 +189,7 @@ class Requirement:
 
 
 def position(index: Expr | int, length: Dim, mode: str, operator: str, axis: str) -> CallExpr:
-    """Where `index` lands on an axis. It is widened before any arithmetic."""
+    """Returns the marker for `index` on an axis. The index is widened to 64 bits first."""
     raw = index if not isinstance(index, int) and dtype_of(index) == "uint64" else i64(index)
     return Position(raw, i64(length), mode, operator, axis).marker()
 
@@ -193,6 +200,6 @@ def positions(root: object) -> list[Position]:
 
 def none_dropped(root: Sequence[Expr]) -> Expr:
     """Whether every index in `root` that its mode may drop is in range."""
-    # Not by `positions`, which compares its finds: TVM cannot compare loads of two te.Tensors.
+    # `positions` would compare the markers, and TVM cannot compare loads of two te.Tensors.
     markers = (call for call in collect(list(root), tvm.ir.Call) if is_call(call, POSITION))
     return all_of(call >= 0 for call in markers if Position.of(call).drops)

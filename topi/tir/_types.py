@@ -1,4 +1,4 @@
-"""TIR's nodes for the type checker. TVM adds their members at run time, so it sees none."""
+"""Protocols that describe TIR's nodes to mypy, which cannot see members added at run time."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
