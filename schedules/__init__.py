@@ -1,4 +1,4 @@
-"""How to run it: rules that rewrite a PrimFunc for a CPU (`llvm`) or a GPU (`cuda`)."""
+"""Schedules: rules that rewrite a PrimFunc's loops for a CPU (`llvm`) or a GPU (`cuda`)."""
 
 from typing import TYPE_CHECKING
 

@@ -19,7 +19,7 @@ _INTEGERS = "".join(
 
 
 def compile(source: str, options: Sequence[str], product: str) -> bytes:
-    """The `product`, "PTX" or "CUBIN". A RuntimeError holds the compiler's log."""
+    """Compiles `source` to `product`, "PTX" or "CUBIN". Raises RuntimeError with NVRTC's log."""
     (library, headers), program = _installation(), c_void_p()
     text = _INTEGERS + _FROM_LIBCUDACXX.sub("", source)
     flags = [x.encode() for x in (*options, "-default-device", f"-I{headers}")]
@@ -42,14 +42,14 @@ def compile(source: str, options: Sequence[str], product: str) -> bytes:
 
 @cache
 def _installation() -> tuple[ctypes.CDLL, Path]:
-    """The first NVRTC and the first headers that there are."""
+    """Returns the first NVRTC library and the first header folder found in the CUDA folders."""
     folders = cuda_folders()
     libraries = [path for folder in folders for path in folder.glob(f"lib*/{_LIBRARY}")]
     headers = [path.parent for folder in folders for path in folder.glob("include/cuda_fp16.h")]
     if not libraries or not headers:
         missing = "CUDA's headers are" if libraries else f"{_LIBRARY} is"
         raise OSError(f'{missing} missing: pip install "takeput[cuda]", or set CUDA_PATH')
-    # NVRTC opens these by name, wherever it was itself found.
+    # Preload the builtins: NVRTC opens them by name, and does not look in its own folder.
     for builtins in libraries[0].parent.glob("libnvrtc-builtins.so.13.*"):
         ctypes.CDLL(str(builtins))
     return ctypes.CDLL(str(libraries[0])), headers[0]

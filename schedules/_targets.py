@@ -40,7 +40,7 @@ def resolve_target(target: TargetLike) -> Target:
 
 
 def _masked_features(target: Target) -> list[str]:
-    """What this CPU's name promises but a hypervisor has switched off."""
+    """Returns the features that this CPU model should have but a hypervisor has switched off."""
     return sorted(set(map(str, codegen.llvm_get_cpu_features(target))) & set(missing_features()))
 
 

@@ -16,7 +16,7 @@ from tvm.target import Target
 from . import _nvrtc
 
 _CALLBACK = "tvm_callback_cuda_compile"
-# Division, roots and subnormals are exact by default. A fused product would differ from a CPU's.
+# Division, roots and subnormals are exact by default. FMA would round differently from a CPU.
 _ARITHMETIC = "--fmad=false"
 _OLDEST_PTX = b".version 9.0"  # every driver for CUDA 13 reads it, and we use nothing newer
 _replacing = threading.RLock()
@@ -24,7 +24,7 @@ _replacing = threading.RLock()
 
 @contextmanager
 def compiling_for(target: Target, *, portable: bool = False) -> Iterator[None]:
-    """Meanwhile, TVM compiles the CUDA C that this thread builds or loads by `compile_cuda`."""
+    """Within this context, TVM uses `compile_cuda` for CUDA C that this thread builds or loads."""
     if target.kind.name != "cuda":
         yield
         return
@@ -43,7 +43,7 @@ def compiling_for(target: Target, *, portable: bool = False) -> Iterator[None]:
 
 
 def compile_cuda(source: str, target: Target, *, portable: bool = False) -> bytes:
-    """A cubin for the target's architecture, or PTX, which also runs on every later one."""
+    """Returns a cubin for the target, or if `portable`, PTX that also runs on later GPUs."""
     architecture = str(target.attrs["arch"])
     architecture = architecture.replace("sm_", "compute_") if portable else architecture
     compile = _by_nvcc if os.environ.get("TVM_CUDA_COMPILE_MODE") == "nvcc" else _nvrtc.compile

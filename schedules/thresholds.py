@@ -11,7 +11,7 @@ _MOST_SHARED_CACHE_BYTES = 64 << 20  # a larger one serves many more cores than 
 
 
 class Thresholds(NamedTuple):
-    """They change how fast a kernel runs. Some also change how a long total of floats rounds."""
+    """Tuning sizes. They affect speed, and some also affect how a long sum of floats rounds."""
 
     # A core's own cache. A table beyond it is worth a prefetch; one within it is only slowed by
     # the extra instructions.
@@ -38,7 +38,7 @@ class Thresholds(NamedTuple):
     part_terms: int = 2048
     # Threads in a GPU block: enough warps to hide latency, and several blocks to a multiprocessor.
     gpu_threads: int = 256
-    # Beyond this many blocks, each GPU thread takes several turns.
+    # Beyond this many blocks, each GPU thread runs several iterations.
     gpu_blocks: int = 1 << 20
     # This many threads keep a large GPU busy, so a reduction with as many outputs is not split.
     gpu_busy_threads: int = 1 << 16

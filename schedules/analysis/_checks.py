@@ -22,9 +22,9 @@ class Check:
     axes: Axes
     valid: Expr
     failure: Failure
-    # Where this holds, the stage cannot be left to notice a failure as it runs.
+    # Where this holds, the check must run before the stage, which cannot catch the failure itself.
     make_first: Expr
-    can_fail_midway: bool = False  # elsewhere, the stage sets a flag when it meets a failure
+    can_fail_midway: bool = False  # if true, the stage sets a flag when it meets a failure
 
     @staticmethod
     def of(requirement: Requirement, axes: Axes) -> "Check":
@@ -66,7 +66,7 @@ def position_check(stage: Stage, index: Position) -> Check | None:
 
 
 def without_requirements(root: Root, only: Sequence[Expr] | None = None) -> Root:
-    """`root`, given that its requirements hold (or `only` these)."""
+    """Replaces the requirement markers in `root`, or `only` those given, with true."""
 
     def fold(node: Expr) -> Expr:
         if isinstance(node, tirx.And):
@@ -95,7 +95,7 @@ def _axes_of(stage: Stage, expr: object) -> Axes:
 
 
 def report(code: Code, failed: Buffer, check: Check) -> None:
-    """Record the first failure of `check`, unless an earlier one was."""
+    """Emits code that records the first failure of `check`, unless `failed` is already set."""
     with (
         code.when(failed[0].equal(0)),
         every(code, check.axes) as at,

@@ -1,4 +1,4 @@
-"""Writes the formulas out, once a function's loops are written.
+"""Expands the formulas, after the rules have written a function's loops.
 
 TVM copies a bound value into every use when it generates code, so nested formulas would take it
 minutes. Hence a value that is used twice goes through a cell, which costs nothing once compiled.
@@ -15,15 +15,15 @@ from tvm import tirx
 from topi import tir
 from topi.tir import Code, Expr, Stmt
 
-_DEEPEST_IN_PLACE = 2  # of the formulas in a vector's branch, where there can be no cells
+_MAX_INLINE_DEPTH = 2  # for formulas in a vectorised branch, which cannot use cells
 _STATEMENTS = tirx.BufferStore, tirx.Bind, tirx.Evaluate, tirx.IfThenElse, tirx.For
-# On a CPU, these repeat their argument too.
+# On a CPU these become polynomials, which repeat their argument as formulas do.
 _POLYNOMIALS = [f"tirx.{x}" for x in ("exp", "tanh", "erf", "log", "log1p", "sin", "cos")]
 Rounded = Callable[[Expr], Expr]
 
 
 def with_formulas_expanded(body: Stmt, rounded: Rounded) -> Stmt:
-    """`rounded` is given each product of floats, to keep it from being fused into a sum."""
+    """Expands every formula in `body`. `rounded` wraps each float product to prevent an FMA."""
     if not _needs_cells(body):
         return body
 
@@ -80,7 +80,7 @@ class _Cells:
         )
 
     def in_lanes(self, body: Stmt) -> None:
-        loop, is_deep = self.loop, _depth(body) > _DEEPEST_IN_PLACE
+        loop, is_deep = self.loop, _depth(body) > _MAX_INLINE_DEPTH
         kind = tirx.ForKind.SERIAL if is_deep else loop.kind
         body = body if is_deep else _in_place(body, self.rounded)
         self.code.emit(tir.fresh_copy(tirx.For(loop.loop_var, loop.min, loop.extent, kind, body)))
@@ -122,11 +122,14 @@ def _is_polynomial(call: Any) -> bool:
 
 def _needs_cells(root: object) -> bool:
     is_emulated = any(map(_is_emulated, tir.collect(root, tvm.ir.Call)))
-    return is_emulated or tir.has_formula(root) or _depth(root) > _DEEPEST_IN_PLACE
+    return is_emulated or tir.has_formula(root) or _depth(root) > _MAX_INLINE_DEPTH
 
 
 def _is_emulated(call: Any) -> bool:
-    """Whether a polynomial could not bind its argument, and so would be left to the C library."""
+    """Whether `call` is a float32 polynomial whose argument involves an emulated type.
+
+    Without a cell it could not bind that argument, and would fall back to the C library.
+    """
     return _is_polynomial(call) and tir.dtype_of(call) == "float32" and tir.has_emulated_type(call)
 
 

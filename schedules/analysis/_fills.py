@@ -1,4 +1,4 @@
-"""A min or max that ignores old values is two scatters, of which the first only fills."""
+"""Joins the two scatters of a min or max without `include_self`: the fill and the reduction."""
 
 from dataclasses import replace
 
@@ -8,11 +8,14 @@ from topi.tir import Expr, Var, dtype_of, equal, identity, substitute, variable
 from ._program import Step
 from ._stages import Accumulate, Axes, Scatter
 
-_POINTS = [variable("axis") for _ in range(64)]
+_CANONICAL_AXES = [variable("axis") for _ in range(64)]
 
 
 def without_fill(first: Step, second: Step) -> Step | None:
-    """Both as one step, if they are such a pair. It suits rules that see a whole total at once."""
+    """Returns a fill and the min or max that follows it as one step, or None for other steps.
+
+    The joined step is for rules that compute each destination's whole total at once.
+    """
     fill, stage = first.stage, second.stage
     if type(fill) is not Scatter or type(stage) is not Scatter:
         return None
@@ -28,6 +31,6 @@ def without_fill(first: Step, second: Step) -> Step | None:
 
 
 def comparable(axes: Axes, parts: list[Expr]) -> list[Expr]:
-    """`parts` and the extents, in variables that two stages can be compared in."""
-    names: dict[Var, Expr] = {axis.var: _POINTS[k] for k, axis in enumerate(axes)}
+    """Returns `parts` and the extents in canonical loop variables, for comparing two stages."""
+    names: dict[Var, Expr] = {axis.var: _CANONICAL_AXES[k] for k, axis in enumerate(axes)}
     return list(substitute([*parts, *(axis.extent for axis in axes)], names))

@@ -18,7 +18,7 @@ class Memory:
     def __init__(
         self, params: Sequence[Buffer], scratch: Sequence[Buffer], shrunk: Sequence[Buffer] = ()
     ) -> None:
-        """`shrunk` is the scratch of which a pass keeps one row, and which needs no memory."""
+        """`shrunk` lists scratch buffers that are not allocated, as a pass keeps just one row."""
         self._params = [param for param in params if tirx.is_buffer_var(param)]
         self._scalars = {param for param in params if not tirx.is_buffer_var(param)}
         self._scratch = [x for x in scratch if not tir.uses(list(shrunk), x)]
@@ -33,7 +33,7 @@ class Memory:
     def allocate_scratch(self, code: Code) -> None:
         for buffer in self._scratch:
             flat = self._flat[buffer]
-            if tir.dtype_of(flat) == "bfloat16":  # TVM would widen its elements under our addresses
+            if tir.dtype_of(flat) == "bfloat16":  # TVM would widen it and break our addresses
                 bits = code.array(flat.name, count(flat), "uint16", "global")
                 code.emit(tirx.DeclBuffer(flat, data=tirx.buffer_data(bits)))
             else:
@@ -62,7 +62,7 @@ class Memory:
         return truncating(division) if self._is_natural(division.a) else division
 
     def _is_natural(self, expr: Expr) -> bool:
-        """Positions, lengths and loop variables are not negative."""
+        """Whether `expr` is provably non-negative, as positions, lengths and loop indices are."""
         if any(tir.equal(expr, length) for length in self._lengths):
             return True
         if isinstance(expr, tirx.Div | tirx.Mod):

@@ -34,11 +34,11 @@ class Fold:
     combiner: str
     merge: Merge
     term: Expr
-    in_order: bool  # its floats must round as in the plain loop
+    in_order: bool  # if true, floats must round as in the sequential loop
 
     @staticmethod
     def by(combiner: str, term: Expr, stage: Reduce, in_order: bool = False) -> "Fold":
-        """With a step made from `combiner` and `term`, in place of the stage's own."""
+        """Returns a fold of `stage` whose step is replaced by `combine(combiner, total, term)`."""
         merge = partial(tir.combine, combiner)
         return Fold(replace(stage, value=merge(stage.total, term)), combiner, merge, term, in_order)
 
@@ -50,7 +50,7 @@ class Fold:
         merges: list[tuple[str, Merge]] = [
             (name, partial(tir.combine, name)) for name in _COMBINERS
         ]
-        # Arithmetic that wraps has its term deep inside.
+        # Wrapping integer arithmetic nests the term deeply, so every subexpression is tried.
         terms = [x for x in tir.collect(step, tvm.ir.Expr)[::-1] if x.ty == stage.total.ty]
         if type(step) in _TVM_COMBINERS:
             merges, terms = [(_TVM_COMBINERS[type(step)], type(step))], [step.b]
@@ -74,7 +74,7 @@ class Fold:
         return i64(0)
 
     def finished(self, finish: Expr, total: Expr) -> Expr:
-        """`finish` of a total that may be wider than the stage's. A mean then rounds only once."""
+        """Applies `finish` to a total that may be wider than the stage's, so a mean rounds once."""
         own, wide = self.stage.total, tir.dtype_of(total)
 
         def divided(quotient: Binary) -> Expr:
@@ -91,7 +91,7 @@ class Fold:
 
     @property
     def joined_type(self) -> str:
-        """That of a total of many blocks. Half types have digits to spare in float32."""
+        """The type in which block sums are added. For half types, float32 is precise enough."""
         dtype = tir.dtype_of(self.stage.total)
         is_half = tir.dtype_of(self.stage.target) in ("float16", "bfloat16")
         return "float64" if self.has_blocks and not is_half else dtype
@@ -104,7 +104,10 @@ class Fold:
 
 
 def _is_same_step(made: Expr, found: Any) -> bool:
-    """TVM widens the integers in a test for NaN when it makes a function's indices 64 bits wide."""
+    """Whether two reduction steps are equal, apart from the integer width of a test for NaN.
+
+    TVM widens the integers in that test when it makes a function's indices 64 bits wide.
+    """
     if isinstance(made, tirx.Select) and isinstance(made.false_value, tirx.Select):
         parts = [[x.true_value, x.false_value] for x in (made, found) if isinstance(x, tirx.Select)]
         return (

@@ -1,4 +1,4 @@
-"""Folds stages into the ones that read them, so that intermediate tensors are never written."""
+"""Fuses stages into the ones that read them, so that intermediate tensors are never written."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,8 +12,8 @@ from topi.tir import Buffer, Expr, Load, i64
 from ._stages import Group, Loops, Map, Reduce, Stage, Store, loads
 
 SameLength = Callable[[Expr, Expr], bool]
-# Of one inlined expression. In a chain of steps that each read their input twice, they double.
-_MOST_COPIES = 24
+# Copies of an inlined expression double at each step of a chain that reads its inputs twice.
+_MAX_INLINED_COPIES = 24
 _COSTLY = "exp", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "pow"
 
 
@@ -63,10 +63,10 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
         return False
     is_gather = bool(tir.calls(producer.value, tir.POSITION))
     copies = sum(_mentions(x, load) * (1 if is_gather else _copies_by_rule(x)) for x, load in reads)
-    if copies > _MOST_COPIES and not _only_moves(producer.value):
+    if copies > _MAX_INLINED_COPIES and not _only_moves(producer.value):
         return False
     if is_gather:
-        # The reader must meet every index, to check it, and indices must not depend on others.
+        # The reader must visit every index, to check it, and indices must not depend on others.
         return bool(reads) and all(
             _covers(stage, load, same)
             and (not _is_costly(producer.value) or _reads_once(stage, load))
@@ -86,13 +86,13 @@ def _should_inline(producer: Map, reads: list[tuple[Stage, Load]], same: SameLen
 
 
 def _is_costly(root: object) -> bool:
-    """Whether it calls `exp` or the like."""
+    """Whether `root` calls `exp` or a similarly slow function."""
     names = (getattr(call.op, "name", "") for call in tir.collect(root, tvm.ir.Call))
     return any(name.removeprefix("tirx.") in _COSTLY for name in names)
 
 
 def _copies_by_rule(stage: Stage) -> int:
-    """A rule that unrolls, tests and prefetches indices repeats a stage's expressions."""
+    """Estimates how often a rule repeats a stage's expressions to unroll, test and prefetch."""
     return 4 if tir.calls(stage.parts(), tir.POSITION) else 1
 
 

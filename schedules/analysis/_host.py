@@ -1,4 +1,4 @@
-"""What host code needs and TIR cannot say: addresses, helpers in LLVM IR, and stack arrays."""
+"""What host code needs and TIR cannot express: addresses, LLVM IR helpers, and stack arrays."""
 
 from contextlib import AbstractContextManager
 
@@ -9,10 +9,10 @@ from topi.tir import Buffer, Code, Expr, Load, Stmt, collect, i64, rewrite, unsi
 
 from ._accesses import item_bytes, total_bytes
 
-# What TIR cannot say: TVM's type legalisation rejects a pointer read as an integer, there are no
-# atomics on a CPU, no sum may overflow, and nothing marks a store as streaming or a choice as
-# unpredictable. Nor can a loop be kept from unrolling, but LLVM will not split one of unknown
-# length at a convergent call.
+# These helpers fill gaps in TIR. TVM's type legalisation rejects a pointer read as an integer. TIR
+# has no CPU atomics, no wrapping addition, no non-temporal store and no unpredictable select. Nor
+# can it keep a loop from unrolling, but LLVM will not split a loop of unknown length that contains
+# a convergent call.
 _HOST_HELPERS = """
 define i64 @takeput_address(ptr %pointer) {
   %address = ptrtoint ptr %pointer to i64
@@ -61,12 +61,12 @@ declare void @llvm.sideeffect()
 
 
 def address(load: Load) -> Expr:
-    """Where a load reads, as an integer. Host code only, inside `host_helpers`."""
+    """Returns the address of `load` as an integer. For host code inside `host_helpers` only."""
     return tirx.call_pure_extern("int64", "takeput_address", tirx.address_of(load))
 
 
 def element_at(code: Code, place: Expr, dtype: str) -> Buffer:
-    """A buffer of the one element at the `address` `place`. Write it by `copy_element` alone.
+    """Returns a one-element buffer at the address `place`. Write to it only by `copy_element`.
 
     TVM tells LLVM that no two buffers overlap, so plain accesses to two cells may be reordered.
     """
@@ -86,7 +86,10 @@ def host_helpers(code: Code) -> AbstractContextManager[None]:
 
 
 def with_locals_on_stack(body: Stmt) -> Stmt:
-    """TVM would serve the local arrays of host code from the device's workspace, call by call."""
+    """Moves the local arrays of host code to the stack.
+
+    TVM would otherwise allocate them from the device's workspace on every call.
+    """
     kernels = [x for x in collect(body, tirx.For) if x.kind == tirx.ForKind.THREAD_BINDING]
     on_device = {allocation.buffer for allocation in collect(kernels, tirx.AllocBuffer)}
 

@@ -18,7 +18,7 @@ def merge_axes(stage: S, same: SameLength) -> S:
         for outer, inner in reversed(list(pairwise(getattr(stage, name, ())))):
             inner = next(axis for axis in stage.all_axes() if axis.var.same_as(inner.var))
             if _are_contiguous(stage, outer, inner, same):
-                # The inner coordinate runs past its axis, which a flat offset does not mind.
+                # The inner coordinate runs past its axis, which is harmless in a flat offset.
                 zero, joined = {outer.var: i64(0)}, {inner.var: outer.var}
                 stage = stage.map(lambda part: substitute(part, zero | joined))  # noqa: B023
                 stage = _lengthen(stage, outer, inner)

@@ -13,7 +13,10 @@ from ._stages import Map
 
 
 def with_element_alignment(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """TVM assumes 64-byte aligned buffers, and vector code then crashes on ordinary arrays."""
+    """Declares each buffer parameter as aligned only to its element size.
+
+    TVM assumes 64-byte alignment by default, and vector code then crashes on ordinary arrays.
+    """
     return with_params(func, {x: redeclare(x) for x in func.params if tirx.is_buffer_var(x)})
 
 
@@ -37,7 +40,10 @@ def redeclare(
 
 
 def in_place(func: tirx.PrimFunc, param: Buffer) -> tirx.PrimFunc | None:
-    """`func` without its output, working on `param`, where it begins by copying that one over."""
+    """Returns `func` rewritten to update `param` in place, without its output parameter.
+
+    Returns None unless the only use of `param` is to copy it to the output.
+    """
     *inputs, output = func.params
     try:
         stages, _ = parse(func)

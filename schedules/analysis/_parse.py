@@ -89,7 +89,7 @@ def _walk(node: Stmt, axes: Axes, scratch: list[Buffer]) -> Iterator[Stage]:
 
 
 def _widened(root: Root) -> Root:
-    """Arithmetic on 32-bit indices and lengths, made in 64 bits. Casts would hide strides."""
+    """Rewrites arithmetic on 32-bit indices and lengths in 64 bits, as casts would hide strides."""
 
     def wide(value: Any) -> Expr:
         if (
@@ -178,7 +178,7 @@ def _scatter(node: Stmt, axes: Axes) -> Scatter:
 
 
 def _update(shown: list[tirx.Evaluate], store: tirx.BufferStore) -> Expr:
-    """TVM drops a statement that only evaluates the integer 0."""
+    """Returns a scatter's update, or 0 if it is missing: TVM drops an `Evaluate` of integer 0."""
     return shown[0].value if shown else tirx.const(0, tir.dtype_of(store.buffer))
 
 

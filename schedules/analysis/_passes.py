@@ -1,6 +1,6 @@
 """Gathers the stages that walk the same rows into one pass.
 
-An array that only the pass reads then shrinks to the row in hand.
+An array that only the pass reads then shrinks to the current row.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,14 +19,14 @@ from ._folds import Fold
 from ._fuse import SameLength
 from ._stages import Axes, Axis, Map, Reduce, Stage, Store, loads, start_of_ragged
 
-_WIDEST_ROW = 1 << 14  # elements. A pass keeps a few rows on its stack
-_MOST_KEPT = 1 << 17  # elements, of all those rows
-_LONGEST_SUM = 1024  # within a row, where terms are not summed in blocks
+_WIDEST_ROW = 1 << 14  # a pass keeps a few rows on its stack
+_MAX_STACK_ELEMENTS = 1 << 17  # in all the rows on the stack together
+_MAX_SUM_TERMS = 1024  # for a sum within a row, which is not summed in blocks
 
 
 @dataclass(frozen=True, eq=False)
 class MemberRanks:
-    """A group has `length` members from the rank `start` on. `row` is that of the rank `rank`."""
+    """A group's `length` members, from rank `start` on. The member at `rank` is in `row`."""
 
     start: Expr
     length: Expr
@@ -36,10 +36,11 @@ class MemberRanks:
 
 @dataclass(frozen=True, eq=False)
 class Pass(Stage):
-    """Its one axis runs along the rows, or along their groups. Its stages have lost that axis.
+    """Stages that run together, one row at a time.
 
-    For each row it runs `on_rows`, and then one step of `totals` and of `sums`. For each group it
-    then runs `on_groups`.
+    Its one axis runs along the rows or their groups, and is removed from its stages. For each row
+    it runs `on_rows`, and then one step of `totals` and of `sums`. For each group it then runs
+    `on_groups`.
     """
 
     row: Var
@@ -66,7 +67,7 @@ class Pass(Stage):
 
 @dataclass
 class Shared:
-    """A pass as it grows. Its stages are still those of the function."""
+    """A `Pass` under construction. Its stages still have their row axis."""
 
     same: SameLength
     stages: list[Store] = field(default_factory=list)
@@ -77,17 +78,17 @@ class Shared:
     copies: Sequence[Sequence[Any]] = ()  # the buffers that `IN_ORDER` names
 
     def join(self, stage: Stage) -> bool:
-        """Adds the stage if it fits. One that only fills an array belongs with its scatter."""
+        """Adds `stage` if it fits, and returns whether it did. A fill stays with its scatter."""
         if not isinstance(stage, Map | Reduce) or not tir.is_constant(stage.only_if, 1):
             return False
         own, others = _read(stage), [x for member in self.stages for x in _touched(member)]
-        if _meet(stage.written(), [*own, *others]) or not own:
+        if _share_a_buffer(stage.written(), [*own, *others]) or not own:
             return False
         if isinstance(stage, Reduce) and not Fold.of(stage):
             return False
         written = [x.target.source for x in self.stages]
         chosen = [x.marker() for x in tir.positions(stage.parts())]
-        if _meet(_sources([chosen, [x.extent for x in stage.all_axes()]]), written):
+        if _share_a_buffer(_sources([chosen, [x.extent for x in stage.all_axes()]]), written):
             return False  # all checks are made ahead of the pass
         if role := self._as_total(stage) or self._as_rows(stage) or self._as_sum(stage):
             self.stages.append(stage)
@@ -99,10 +100,12 @@ class Shared:
         stages = self.stages
         has_pieces = any(cuts(x.value, axis.var) for x in stages for axis in x.all_axes()[1:])
         kept = sum(prod(map(int, x.ty.shape[1:])) for x in self.shrunk)
-        return bool(len(stages) > 1 or has_pieces or self.first_total) and kept <= _MOST_KEPT
+        return (
+            bool(len(stages) > 1 or has_pieces or self.first_total) and kept <= _MAX_STACK_ELEMENTS
+        )
 
     def finished(self, lowered: Callable[[Any], Any]) -> Pass:
-        """`lowered` flattens a stage or a term."""
+        """Builds the `Pass`. `lowered` flattens a stage or a term."""
         assert self.row_count is not None
         row, group, rank = map(tir.variable, ("row", "group", "rank"))
         parts: dict[str, list[Any]] = {x: [] for x in ("on_rows", "totals", "on_groups", "sums")}
@@ -190,7 +193,7 @@ class Shared:
         return self.row_count is None or self.same(count, self.row_count)
 
     def _reads(self, root: object, level: str, row: Expr) -> bool:
-        """Whether all that `root` reads of the pass's arrays is in that row, at that level."""
+        """Whether `root` reads the pass's arrays only in `row`, and only those of `level`."""
         roles = ("totals", "on_groups") if level == "groups" else (level,)
         return all(
             self.roles[stage] in roles and tir.equal(load.indices[0], row)
@@ -200,7 +203,7 @@ class Shared:
         )
 
     def _reads_any(self, root: object) -> bool:
-        return _meet(_sources(root), [x.target.source for x in self.stages])
+        return _share_a_buffer(_sources(root), [x.target.source for x in self.stages])
 
 
 def share_passes(
@@ -220,14 +223,16 @@ def share_passes(
             if all(isinstance(n, tirx.IntImm) for n in x.ty.shape[1:])
         ]
         if shared.is_worthwhile:
-            yield from share_passes(before, _unread(scratch, before, stages), same)
+            yield from share_passes(before, _scratch_private_to(scratch, before, stages), same)
             yield shared
             pending = after
         else:
             yield pending.pop(0)
 
 
-def _unread(scratch: Sequence[Buffer], some: list[Stage], stages: Sequence[Stage]) -> list[Buffer]:
+def _scratch_private_to(
+    scratch: Sequence[Buffer], some: list[Stage], stages: Sequence[Stage]
+) -> list[Buffer]:
     """The scratch that only `some` of the stages touch."""
     others = [x for stage in stages if stage not in some for x in _touched(stage)]
     return [x for x in scratch if not tir.uses(others, x)]
@@ -248,7 +253,7 @@ def _grown(stages: list[Stage], same: SameLength) -> tuple[Shared, list[Stage], 
 
 
 def cuts(root: object, var: Var) -> list[int]:
-    """Where a choice in `root` changes along `var`, as between the parts of a concatenation."""
+    """Returns each constant `c` of a test `var < c` in `root`, as a concatenation has."""
     return sorted({int(x.b) for x in tir.collect(root, tirx.LT) if is_cut(x, var)})
 
 
@@ -262,17 +267,17 @@ def _has_rows(stage: Store) -> bool:
 
 
 def _is_narrow(stage: Store, inner: Axes) -> bool:
-    """Whether these axes have a few points, known ahead, and no index that changes along them."""
+    """Whether the `inner` axes are small and constant, and no position depends on them."""
     if not all(isinstance(axis.extent, tirx.IntImm) and int(axis.extent) for axis in inner):
         return False
     summed = prod(int(x.extent) for x in inner if x not in stage.axes)
     chosen = [x.marker() for x in tir.positions(stage.parts())]
-    fits = prod(int(x.extent) for x in inner) <= _WIDEST_ROW and summed <= _LONGEST_SUM
+    fits = prod(int(x.extent) for x in inner) <= _WIDEST_ROW and summed <= _MAX_SUM_TERMS
     return fits and not any(tir.uses(chosen, axis.var) for axis in inner)
 
 
 def _is_product(stage: Store, inner: Axes) -> bool:
-    """Whether it is a matrix product, which its own rule does better."""
+    """Whether `stage` is a matrix product, which the matmul rule runs faster than a pass."""
     if not isinstance(stage, Reduce) or len(found := loads(stage.value)) != 2:
         return False
     outer = next(axis for axis in stage.all_axes() if axis not in inner)
@@ -297,7 +302,10 @@ def _rows_of(stage: Reduce, group: Var) -> Expr:
 def _scattered_rows(
     root: object, row: Var | None, varying: Sequence[Var], shrunk: Sequence[Buffer]
 ) -> list[tuple[Load, int]]:
-    """The start and the length of each. A later row cannot be told where it uses `varying`."""
+    """Returns the start and length of each row that is accessed out of order, for prefetching.
+
+    A row whose index uses a variable in `varying` is left out, as it cannot be predicted.
+    """
 
     def is_scattered(load: Load) -> bool:
         shape, (first, *_) = load.source.ty.shape, load.indices
@@ -344,13 +352,13 @@ def _touched(stage: Stage) -> list[Buffer]:
     return [*_read(stage), *stage.written()]
 
 
-def _meet(first: Iterable[Buffer], second: Sequence[Buffer]) -> bool:
+def _share_a_buffer(first: Iterable[Buffer], second: Sequence[Buffer]) -> bool:
     return any(x.same_as(y) for x in first for y in second)
 
 
 def _depends(later: Sequence[Stage], earlier: Sequence[Stage]) -> bool:
     return any(
-        _meet(x.written(), _touched(y)) or _meet(y.written(), _touched(x))
+        _share_a_buffer(x.written(), _touched(y)) or _share_a_buffer(y.written(), _touched(x))
         for x in later
         for y in earlier
     )

@@ -10,7 +10,7 @@ from topi.tir import Buffer, Code, Expr, Position, Root, i64
 
 
 def all_inside(root: object) -> Expr:
-    """Whether `unchecked(root)` is right."""
+    """Whether every index in `root` is in `[0, length)`, so that `unchecked(root)` is valid."""
     return tir.all_of(index.inside() for index in tir.positions(root))
 
 

@@ -28,8 +28,8 @@ T = TypeVar("T")
 RULES = "takeput.rules"  # the attribute in which a scheduled function names the rules it got
 # An attribute with requirements on lengths, which a function checks even if no stage holds them.
 REQUIRES = "takeput.requires"
-# An attribute with triples of parameters' places: `ids[order[r]]` is `copy[r]`, or with -1 for the
-# copy, the group of the rank `r`.
+# An attribute with triples `(order, ids, copy)` of parameter numbers. Each says that
+# `ids[order[r]]` equals `copy[r]`, or if `copy` is -1, the group that holds rank `r`.
 IN_ORDER = "takeput.in_order"
 
 
@@ -51,7 +51,7 @@ class Step:
     target_in_row: Callable[[Expr], Load] | None = None  # its target in the row of a given number
 
     def apply_first(self, rules: Iterable[Callable[[T, "Step"], str | None]], context: T) -> str:
-        """The name of the first rule that does not decline."""
+        """Tries `rules` in order, and returns the name of the first that does not decline."""
         for rule in rules:
             if name := rule(context, self):
                 return name
@@ -82,14 +82,14 @@ class Program:
     def finish(
         self, code: Code, rules: list[str], rounded: Callable[[Expr], Expr] = lambda x: x
     ) -> tirx.PrimFunc:
-        """`rounded` keeps a product from being fused into a sum."""
+        """Returns the scheduled function. `rounded` keeps a product from being fused into a sum."""
         attrs = {"tirx.is_scheduled": True, RULES: list(dict.fromkeys(rules))}
         body = with_locals_on_stack(with_formulas_expanded(code.result(), rounded))
         return self.func.with_body(body).with_attrs(attrs)
 
 
 def prepare(func: tirx.PrimFunc, options: Options, shares_passes: bool = False) -> Program:
-    """Raises UnknownFormError for a function that is not made of stages."""
+    """Analyses `func` into a `Program`. Raises UnknownFormError if it is not made of stages."""
     func = func.with_body(tir.with_choices_shown(func.body))
     if not options.check_indices:
         func = func.with_body(
@@ -167,14 +167,14 @@ def _flat_step(stage: Stage, settled: list[Check], memory: Memory) -> Step:
     if checks:
         flat = flat.map(without_requirements)
     earlier = [x.map(lambda part: without_requirements(memory.flatten(part))) for x in settled]
-    # What the ranges are made from comes before them, and what they lead to after.
+    # First check the indices that loop bounds use, then the bounds, then the indices in the loops.
     fixed = [x for x in earlier if not loads([axis.extent for axis in x.axes])]
     later = [x for x in earlier if x not in fixed]
     return Step(flat, fixed + checks + later + position_checks(flat))
 
 
 def _with_rows(step: Step, stage: Scatter, memory: Memory) -> Step:
-    """`stage` is the step's own, before it was flattened."""
+    """Adds a scatter's private axes and row numbers to `step`. `stage` is its unflattened form."""
     private = {axis.var for axis in _private_axes(stage)}
     step = replace(step, private=tuple(x for x in step.stage.axes if x.var in private))
     # Only flat offsets show that a broadcast index is the same all along a row.
@@ -215,7 +215,7 @@ def _private_axes(stage: Scatter) -> Axes:
 
 
 def _length_comparison(requirements: list[Requirement]) -> SameLength:
-    """Compares lengths, knowing the equalities that the kernel checks before it starts."""
+    """Returns a test for equal lengths, which uses the equalities that the kernel checks first."""
     aliases: dict[Expr, Expr] = {}
     for requirement in requirements:
         value, wanted = tir.substitute([requirement.value, requirement.low], aliases)

@@ -1,7 +1,7 @@
 """Positions that are checked ahead of their stage, so that its rule sees plain arithmetic.
 
-They are those that the lengths bound, those that walk a loaded range, and those that another
-position or a loop's length is made from.
+These are positions that the loop extents bound, that run over a range loaded from memory, or that
+another position or a loop's extent depends on.
 """
 
 from dataclasses import replace
@@ -17,12 +17,12 @@ from topi.tir import CallExpr, Expr, Position, Requirement, i64
 from ._checks import Check, position_check
 from ._stages import Axis, S, Stage, change_axes, loads
 
-_RANGE = "a reduction's range must not decrease or overrun, but %lld is outside %lld to %lld"
-_NOT_FOLDING = "raise", "strict", "fast", tir.TRUSTED
+_RANGE_ERROR = "a reduction's range must not decrease or overrun, but %lld is outside %lld to %lld"
+_MODES_WITHOUT_REMAPPING = "raise", "strict", "fast", tir.TRUSTED
 
 
 def settle(stage: S) -> tuple[S, list[Check]]:
-    """The stage, in which no position lies in another, and the checks that must precede it."""
+    """Returns the stage without nested positions, and the checks that must precede it."""
     for axis in stage.all_axes():
         if loads(axis.extent) and not tir.calls(axis.extent, tir.REQUIRE):
             stage = _with_checked_range(stage, axis)
@@ -33,7 +33,7 @@ def settle(stage: S) -> tuple[S, list[Check]]:
     if not tir.positions([*extents, *(x.marker().args for x in found)]):
         return stage, bounded
     inner = tir.positions([*extents, *(x.raw for x in found)])
-    # A bad inner index spoils an outer one that raises, so the stage notices it in passing.
+    # A bad inner index makes the outer one invalid too. If that one raises, the stage detects both.
     unnoticed = tir.calls([*extents, *(x.raw for x in found if not _can_fail(x))], tir.POSITION)
     checks = []
     for index in inner:
@@ -47,7 +47,10 @@ def settle(stage: S) -> tuple[S, list[Check]]:
 
 
 def _without_finer_conditions(stage: S) -> tuple[S, list[Check]]:
-    """A rule binds an index once for its row, where a condition on each element is not known."""
+    """Checks ahead of the stage each index whose condition varies along more axes than it does.
+
+    A rule binds an index once for its row, where a condition on each element is not known.
+    """
     checks: list[Check] = []
 
     def is_finer(index: Position) -> bool:
@@ -102,18 +105,25 @@ def _outermost_only(root: Expr) -> Expr:
 
 
 def _with_checked_range(stage: S, axis: Axis) -> S:
-    """One check of a range's two ends stands for that of each of its turns."""
+    """Checks the two ends of a loaded range once, instead of checking each iteration."""
     extent = axis.extent
     end, start = (extent.a, extent.b) if isinstance(extent, tirx.Sub) else (extent, i64(0))
     turns = axis.var if tir.is_constant(start, 0) else start + axis.var
 
     def walks(index: Position) -> bool:
-        return index.when is None and index.mode in _NOT_FOLDING and tir.equal(index.raw, turns)
+        return (
+            index.when is None
+            and index.mode in _MODES_WITHOUT_REMAPPING
+            and tir.equal(index.raw, turns)
+        )
 
     lengths = tir.distinct(x.length for x in tir.positions(stage.parts()) if walks(x))
     limit = reduce(tirx.min, lengths) if lengths else tirx.max_value("int64")
     lowest = i64(0) if lengths else tirx.min_value("int64")
-    fits = Requirement(start, lowest, limit, _RANGE), Requirement(end, start, limit, _RANGE)
+    fits = (
+        Requirement(start, lowest, limit, _RANGE_ERROR),
+        Requirement(end, start, limit, _RANGE_ERROR),
+    )
     checked = Axis(axis.var, tir.guarded(tir.all_of(x.marker() for x in fits), extent, i64(0)))
     stage = change_axes(
         stage, lambda axes: tuple(checked if x.var.same_as(axis.var) else x for x in axes)
@@ -126,13 +136,16 @@ def _with_checked_range(stage: S, axis: Axis) -> S:
 
 
 def _without_bounded(stage: S) -> tuple[S, list[Check]]:
-    """`x[i + j]` is in range if its last turn is. Only otherwise are its turns searched."""
+    """Replaces positions that the loop extents bound with plain indices, and returns their checks.
+
+    `x[i + j]` is in range if its last iteration is. Only otherwise is every iteration checked.
+    """
     checks: list[Check] = []
 
     def plain(call: CallExpr) -> Expr:
         index = Position.of(call)
         if (
-            index.mode not in _NOT_FOLDING
+            index.mode not in _MODES_WITHOUT_REMAPPING
             or index.is_in_branch
             or (top := _largest(stage, index.raw)) is None
         ):

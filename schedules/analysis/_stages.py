@@ -44,7 +44,10 @@ def bind_values(code: Code, axes: Axes, flat: Expr) -> Values:
 
 
 def truncating(division: Binary) -> Expr:
-    """For a dividend that is not negative. Nested floor divisions lower to exponential code."""
+    """Converts a floor division or modulo to the truncating kind, for a non-negative dividend.
+
+    Nested floor divisions lower to exponentially large code.
+    """
     return (tirx.Div if isinstance(division, tirx.FloorDiv) else tirx.Mod)(division.a, division.b)
 
 
@@ -133,7 +136,7 @@ class Scatter(Store):
 
     guard: Expr
     combiner: str
-    is_total: bool = field(default=False, kw_only=True)  # then any fixed order will do
+    is_total: bool = field(default=False, kw_only=True)  # if true, any fixed order is valid
 
     @property
     def rounds_in_order(self) -> bool:
@@ -254,11 +257,10 @@ def split_rows(axes: Axes, choosers: Sequence[Expr]) -> tuple[Axes, Axes]:
 
 
 def start_of_ragged(stage: Reduce) -> Expr | None:
-    """The rank of a group's first member, if each group of the first axis ends at the next's."""
+    """Returns the rank of a group's first member if each group ends where the next starts."""
     extent, group = stage.over[0].extent, stage.axes[0].var
     if len(stage.over) != 1 or not isinstance(extent, tirx.Sub) or not loads(extent.b):
         return None
-    end = (
-        extent.a.args[1] if tir.is_call(extent.a, tir.IF_THEN_ELSE) else extent.a
-    )  # but for the last
+    # The last group may end elsewhere, in the other branch of an `if_then_else`.
+    end = extent.a.args[1] if tir.is_call(extent.a, tir.IF_THEN_ELSE) else extent.a
     return extent.b if tir.equal(end, tir.substitute(extent.b, {group: group + 1})) else None

@@ -1,4 +1,4 @@
-"""Finds the gathers in tensor expressions that are not ours, and marks them as ours are."""
+"""Finds the gathers in a user's own tensor expressions, and adds position markers to them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,7 +36,7 @@ def with_gathers_marked(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _is_foreign(block: s_tir.SBlock) -> bool:
-    """Whether it is one element of a `te.compute`. Our own definitions have made their checks."""
+    """Whether `block` is a user's `te.compute`, rather than a definition with checks of its own."""
     if not all(isinstance(x, _STATEMENTS) for x in tirx.stmt_list(block.body)):
         return False
     parts = [block.body, *(x.dom for x in block.iter_vars)]
@@ -61,7 +61,10 @@ def _marked_statement(node: Any, loaded: list[Var]) -> Stmt | None:
 
 
 def _marked(roots: list[Any], loaded: Sequence[Var]) -> Any:
-    """`loaded` are the variables that hold loaded values, or run between them."""
+    """Wraps each data-dependent subscript in `roots` in a position marker.
+
+    `loaded` lists the variables that hold loaded values, or loop between loaded bounds.
+    """
 
     def subscript(load: Load, axis: int) -> Expr:
         index, length = load.indices[axis], i64(load.source.ty.shape[axis])
@@ -88,14 +91,14 @@ def _marked(roots: list[Any], loaded: Sequence[Var]) -> Any:
 
 
 def _position_in(index: Expr) -> CallExpr | None:
-    """The marker that a subscript is, in whatever type."""
+    """Returns `index` without its casts if it is a position marker, and otherwise None."""
     while isinstance(index, tirx.Cast) and tir.dtype_of(index) in ("int32", "int64"):
         index = index.value
     return index if tir.is_call(index, tir.POSITION) else None
 
 
 def _with_conditions(value: Expr) -> Expr:
-    """A position in a branch is checked only where that branch is taken."""
+    """Makes each position in a branch conditional, so it is checked only in that branch."""
 
     def parts_of(node: Any) -> Sequence[Expr]:
         if isinstance(node, tirx.Select):
