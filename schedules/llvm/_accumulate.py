@@ -13,12 +13,12 @@ from ._machine import Context
 from ._scatter import PRIVATE_TABLES, Strategy, run_first
 from ._updates import Updates
 
-# Scratch for every element is then cheaper than a sort, and still grows only with the updates.
-_ELEMENTS_PER_UPDATE = 4
+# Up to this ratio, dense scratch is cheaper than a sort and still proportional to the updates.
+_MAX_DENSE_ELEMENTS_PER_UPDATE = 4
 
 
 def accumulate(context: Context, step: Step) -> str | None:
-    # With one update to a destination, an ordinary scatter will do.
+    # If no destination gets more than one update, the ordinary scatter rule handles the stage.
     if not isinstance(step.stage, Accumulate) or len(step.private) == len(step.stage.axes):
         return None
     updates = Updates.of(context, step)
@@ -27,7 +27,7 @@ def accumulate(context: Context, step: Step) -> str | None:
         Strategy("dense totals", _is_dense, _in_dense_totals),
         Strategy("groups", lambda updates: TRUE, partial(_grouped.scatter, has_threads=False)),
     )
-    # A min or max comes as one stage only where private tables take it.
+    # A min or max becomes an `Accumulate` stage only where private tables apply.
     if step.stage.combiner in ("min", "max"):
         PRIVATE_TABLES.scatter(updates)
     else:
@@ -38,7 +38,7 @@ def accumulate(context: Context, step: Step) -> str | None:
 def _is_dense(updates: Updates) -> Expr:
     if updates.tail:
         return FALSE
-    return updates.row_count <= size(updates.outer) * _ELEMENTS_PER_UPDATE
+    return updates.row_count <= size(updates.outer) * _MAX_DENSE_ELEMENTS_PER_UPDATE
 
 
 def _in_dense_totals(updates: Updates) -> None:

@@ -1,4 +1,4 @@
-"""The CPU rule for summing along gathered rows, as the dot product of an edge's two ends does."""
+"""The CPU rule for sums along gathered rows, such as the dot product of two of them."""
 
 from functools import partial
 from typing import cast
@@ -91,7 +91,7 @@ def _sums_rows(stage: Reduce) -> bool:
 
 
 def _guard_and_value(term: Expr, column: Var) -> tuple[Expr, Expr]:
-    """A guard on the whole row is tested once."""
+    """Splits `term` into a guard, which can be tested once for the whole row, and its value."""
     if tir.is_call(term, tir.IF_THEN_ELSE):
         condition, value, otherwise = term.args
         if not tir.uses(condition, column) and getattr(otherwise, "value", None) == 0:

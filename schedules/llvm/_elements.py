@@ -25,9 +25,12 @@ from ._threads import WHOLE, Share, share_out
 from ._work import access_work, element_work
 
 _STAGED_LANES = 16
-_GROUP = 4  # lines that share one load of their indices; more would crowd L1 with their rows
-_MOST_INDICES = 6  # for one element. Unrolled, the 16 taps of a bicubic filter compile for minutes
-_ELEMENTS_AHEAD = 96  # enough to keep a core's misses going even where most elements hit
+# A group of lines shares one load of its indices. A larger one would crowd L1 with its rows.
+_LINES_PER_GROUP = 4
+# With more, unrolled code compiles slowly: the 16 taps of a bicubic filter take minutes.
+_MAX_INDICES_PER_ELEMENT = 6
+# This prefetch distance keeps enough cache misses in flight even where most elements hit.
+_ELEMENTS_AHEAD = 96
 
 
 def gather_elements(context: Context, step: Step) -> str | None:
@@ -39,7 +42,8 @@ def gather_elements(context: Context, step: Step) -> str | None:
         context, indexed_loads([stage.value])
     )
     shared = lead and not any(tir.uses(raws, axis.var) for axis in lead)
-    is_costly = len(raws) > _MOST_INDICES or tir.has_formula(raws)  # too costly to compute twice
+    # Such indices are too costly to compute twice.
+    is_costly = len(raws) > _MAX_INDICES_PER_ELEMENT or tir.has_formula(raws)
     write = _staged if is_costly else _in_groups if shared else _in_blocks
     work, parts = analysis.size(stage.axes) * each, (stage.target, stage.value)
     store = partial(store_at, context.code, at={})
@@ -52,9 +56,9 @@ def gather_elements(context: Context, step: Step) -> str | None:
 
 
 def _staged(context: Context, stage: Map, work: Expr) -> None:
-    """For indices that take arithmetic or further gathers. A block's are computed once, as vectors.
+    """Gathers by indices that need arithmetic or further gathers, computing each once in vectors.
 
-    Each short loop keeps more loads under way than one long one, and a select needs no branch.
+    Several short loops keep more loads in flight than one long one, and a select needs no branch.
     """
     code, run, place = context.code, stage.axes[-1].var, tir.variable("place")
 
@@ -85,7 +89,7 @@ def _staged(context: Context, stage: Map, work: Expr) -> None:
         )
 
     def blocks(at: Values, first: Expr, last: Expr) -> None:
-        """The last one overlaps the one before."""
+        """Covers the range with blocks, of which the last may overlap the one before."""
         with code.loop(
             "block", shift_down(last - first + (_STAGED_LANES - 1), _STAGED_LANES)
         ) as step:
@@ -97,7 +101,8 @@ def _staged(context: Context, stage: Map, work: Expr) -> None:
     def body(share: Share) -> None:
         with runs(code, stage.axes, share) as (at, first, last):
             is_long = (
-                len(tir.positions(stage.value)) <= _MOST_INDICES and last - first >= _STAGED_LANES
+                len(tir.positions(stage.value)) <= _MAX_INDICES_PER_ELEMENT
+                and last - first >= _STAGED_LANES
             )
             code.branch(
                 is_long,
@@ -125,13 +130,14 @@ def _in_blocks(context: Context, stage: Map, work: Expr) -> None:
         )
 
     def stretch(first: Expr, last: Expr) -> Expr:
-        """How many indices to test together."""
+        """Returns how many indices to range-check together."""
         return tirx.min(last - first, longest) & -block
 
     def while_in_range(at: Values, cursor: Buffer, last: Expr, large: bool, streams: Expr) -> None:
-        """Each stretch of indices is tested while the one before it is gathered.
+        """Gathers stretches of elements from `cursor` on, while their indices are in range.
 
-        Tested on its own, it would be read in a burst, with nothing to do while it arrives.
+        Each stretch is checked while the one before it is gathered. A separate check would read the
+        indices in a burst, with no work to hide their latency.
         """
         here, first = tir.positions(tir.substitute(stage.value, at)), code.let("first", cursor[0])
         length = code.let("length", stretch(first, last))
@@ -177,13 +183,13 @@ def _in_blocks(context: Context, stage: Map, work: Expr) -> None:
 
 
 def _in_groups(context: Context, stage: Map, work: Expr) -> None:
-    """Lines that share their indices test them once, and go in groups that load them once."""
+    """Gathers lines that share their indices, which are checked once and loaded once per group."""
     code, (*outer, line, run) = context.code, stage.axes
     block = _block_of(stage)
     tested = code.let("tested", run.extent & -block)
     inside = all_inside_along(context, tir.positions(stage.value), run.var, i64(0), tested)
     tested = code.let("tested", tested * i64(inside))
-    groups = Axis(line.var, shift_down(line.extent + (_GROUP - 1), _GROUP))
+    groups = Axis(line.var, shift_down(line.extent + (_LINES_PER_GROUP - 1), _LINES_PER_GROUP))
 
     def blocks(at: Values, first: Expr, count: Expr, lines: int, large: bool) -> None:
         with code.loop("block", count) as step:
@@ -192,21 +198,21 @@ def _in_groups(context: Context, stage: Map, work: Expr) -> None:
             points = [at | {line.var: at[line.var] + k, run.var: start} for k in range(lines)]
             for point, elements in zip(points, _gather(code, stage, points, block), strict=True):
                 if large:
-                    _prefetch(context, stage, point, start, block, _GROUP)
+                    _prefetch(context, stage, point, start, block, _LINES_PER_GROUP)
                 _store(code, stage, point, elements, block)
 
     def body(share: Share) -> None:
         large = share is not WHOLE
         with runs(code, (*outer, groups, run), share) as (at, first, last):
-            top = code.let("top", at[line.var] * _GROUP)
-            lines = code.let("lines", tirx.min(line.extent - top, _GROUP))
+            top = code.let("top", at[line.var] * _LINES_PER_GROUP)
+            lines = code.let("lines", tirx.min(line.extent - top, _LINES_PER_GROUP))
             count = code.let(
                 "count", shift_down(tirx.max(tirx.min(last, tested) - first, 0), block)
             )
-            with code.when(lines.equal(_GROUP)):
-                blocks(at | {line.var: top}, first, count, _GROUP, large)
+            with code.when(lines.equal(_LINES_PER_GROUP)):
+                blocks(at | {line.var: top}, first, count, _LINES_PER_GROUP, large)
             with code.between("line", top, top + lines) as each:
-                with code.when(lines < _GROUP):
+                with code.when(lines < _LINES_PER_GROUP):
                     blocks(at | {line.var: each}, first, count, 1, large)
                 _checked(context, stage, at | {line.var: each}, first + count * block, last)
 
@@ -227,7 +233,7 @@ def _checked(context: Context, stage: Map, at: Values, first: Expr, last: Expr) 
 
 
 def _gather(code: Code, stage: Map, firsts: list[Values], block: int) -> list[Buffer]:
-    """The values of some blocks whose indices are in range."""
+    """Gathers one block from each of `firsts` into a local array. Indices must be in range."""
     run, value = stage.axes[-1].var, analysis.unchecked(stage.value)
     staged = [code.array("staged", block, tir.dtype_of(stage.target)) for _ in firsts]
     for lane in range(block):
@@ -245,7 +251,7 @@ def _store(code: Code, stage: Map, first: Values, staged: Buffer, block: int) ->
 def _prefetch(
     context: Context, stage: Map, at: Values, start: Expr, block: int, lines: int
 ) -> None:
-    """Prefetch what lies ahead of a block: indices, and then far elements or the next near row."""
+    """Prefetches later indices, the next line's slice of a table, and a large table's elements."""
     code, (*lead, run) = context.code, stage.axes
     at = {var: value for var, value in at.items() if not var.same_as(run.var)}
     raws = [index.raw for index in tir.positions(stage.value)]
@@ -258,7 +264,8 @@ def _prefetch(
         far = tir.any_of(
             x * analysis.item_bytes(load) > limits.private_cache_bytes for x in lengths
         )
-        if len(lengths) > 1:  # these cost more to look ahead in, and so need a larger table
+        # Prefetching by several indices costs more, so it needs a larger table to pay off.
+        if len(lengths) > 1:
             far = tirx.any(
                 far, tir.product(lengths) * analysis.item_bytes(load) > limits.distant_table_bytes
             )

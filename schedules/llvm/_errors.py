@@ -33,12 +33,12 @@ _INDEX_WORK = 8
 
 
 def scan_ahead(context: Context, checks: list[Check]) -> list[Check]:
-    """Scans together the checks that always precede their stage, such as those on offsets.
+    """Scans in one loop the checks that always precede their stage, such as those on offsets.
 
-    Returns those that it scanned. Unless the flag is set, they hold.
+    Returns the checks that were scanned. They all hold unless the flag is set.
     """
     ready = [x for x in checks if tir.is_constant(x.make_first, 1) and _can_scan(x)]
-    # A load whose place is itself loaded may rely on an earlier check.
+    # A load whose address is itself loaded may be safe only after an earlier check.
     ready = [x for x in ready if not any(loads(list(y.indices)) for y in loads(x.valid))]
     together = [x for x in ready if x.axes == ready[0].axes]
     if together:
@@ -51,10 +51,10 @@ def _can_scan(check: Check) -> bool:
 
 
 def scan(context: Context, check: Check) -> None:
-    """Set the flag if `check` fails anywhere: all threads, and no branch per index."""
+    """Sets the flag if `check` fails anywhere, using all threads and no branch per index."""
     code = context.code
     if not _can_scan(check):
-        code.store(context.flag, 0, i64(1))  # leaves it to `report`
+        code.store(context.flag, 0, i64(1))  # `report` then makes the check
         return
 
     axes, valid = _as_one_run(check.axes, check.valid)
@@ -70,7 +70,7 @@ def scan(context: Context, check: Check) -> None:
 
 
 def _as_one_run(axes: Axes, valid: Expr) -> tuple[Axes, Expr]:
-    """Joins the last axes while their points lie end to end, as a short run is slow to test."""
+    """Merges the last axes while they are contiguous, because a short run is slow to test."""
     if len(axes) < 2:
         return axes, valid
     *lead, outer, inner = axes

@@ -9,9 +9,10 @@ from topi.tir import CallExpr, Expr, dtype_of, has_emulated_type, rewrite_calls
 from ._polynomials import Bindings, as_float, polynomial
 
 _LIMITS = -104.0, 89.0  # beyond these, the result is 0 or infinite
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+_ROUNDER = 1.5 * 2**23  # adding this to a float leaves its nearest integer in the low bits
 _ROUNDER_BITS = 0x4B400000
-_LOG_2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
+# The leading part of log(2). It has so few bits that its product with an exponent is exact.
+_LOG_2_HIGH = 0.693359375
 _DEGREE = 7  # of the Taylor series; its error is then below a tenth of the last place
 _MANTISSA_BITS, _BIAS = 23, 127
 
@@ -21,9 +22,9 @@ def with_vector_exp(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _exp(call: CallExpr) -> Expr:
-    """`2**n * exp(x - n * log(2))`, for the `n` that makes the second argument least."""
+    """Returns `2**n * exp(x - n * log(2))`, where `n` is the integer nearest to `x / log(2)`."""
     floats = dtype_of(call)
-    if has_emulated_type(call) or not floats.startswith("float32"):  # a vector of them will do
+    if has_emulated_type(call) or not floats.startswith("float32"):  # or a vector of float32
         return call
     integers, lanes = floats.replace("float", "int"), int(floats.partition("x")[2] or 1)
     let = Bindings()
@@ -35,7 +36,7 @@ def _exp(call: CallExpr) -> Expr:
     whole = let("whole", n.astype(floats))
     rest = let("rest", x - whole * as_float(_LOG_2_HIGH) - whole * as_float(log(2) - _LOG_2_HIGH))
     result = polynomial([1 / factorial(power) for power in range(_DEGREE + 1)], rest)
-    # In two steps, as neither a subnormal result nor the largest has a float32 for `2**n`.
+    # Scale in two steps, since `2**n` is no normal float32 for the smallest and largest results.
     for exponent in (n >> 1, n - (n >> 1)):
         result = result * tirx.reinterpret(floats, ((exponent + _BIAS) & 0xFF) << _MANTISSA_BITS)
     return let.around(result)

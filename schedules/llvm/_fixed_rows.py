@@ -1,4 +1,4 @@
-"""The stages of a pass on the row in hand. Their lengths are constants, so vectors fit exactly."""
+"""Writes the stages of a pass for one row. Lengths are constants, so vectors fit exactly."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,10 +20,10 @@ from ._lanes import wide_type
 from ._loops import store_at
 from ._machine import LINE_BYTES
 
-_MOST_UNROLLED = 3000  # nodes of a row's expression, over all its vectors
-_MOST_VECTORS = 24  # more would not stay in registers anyway
-_FEWEST_LANES = 4  # that make it worth summing several outputs side by side
-Place = Callable[[Any], Any]  # puts an expression at some points of the row
+_MAX_UNROLLED_NODES = 3000  # nodes of a row's expression, over all its vectors
+_MAX_UNROLLED_VECTORS = 24  # more would not stay in registers anyway
+_FEWEST_LANES = 4  # with fewer outputs, summing them side by side does not pay
+Place = Callable[[Any], Any]  # substitutes the loop variables of a row into an expression
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class RowWriter:
     vector_bytes: int
 
     def run(self, stage: Store, streams: Expr = tir.FALSE) -> None:
-        """Where `streams`, the target's rows are whole cache lines, which bypass the caches."""
+        """Writes one stage.
+
+        Where `streams` holds, the target's rows are whole cache lines and get non-temporal stores.
+        """
         if not isinstance(stage, Reduce):
             self._map(stage, streams)
             return
@@ -52,7 +55,7 @@ class RowWriter:
         self.store(stage.axes, stage.target, fold.finished(stage.finish, total))
 
     def row(self, axes: Axes, dtype: str) -> Load:
-        """The element at `axes` of a new local array."""
+        """Allocates a local array over `axes`, and returns its element at their variables."""
         extents = [int(axis.extent) for axis in axes]
         array = self.code.array("row", prod(extents), dtype)
         return array[tir.ravel_index([axis.var for axis in axes], extents)]
@@ -70,7 +73,9 @@ class RowWriter:
             return
         unrolls, lanes = self._unrolls(axes, value), self._lanes([target, value])
         with self._points(axes[:-1], unrolls) as outer:
-            for width, place in self._vectors(axes[-1], outer(value), lanes, unrolls, _at_once):
+            for width, place in self._vectors(
+                axes[-1], outer(value), lanes, unrolls, _as_one_width
+            ):
                 with self.code.lanes(width) as lane:
                     self._store(*place(outer([target, value]), lane))
 
@@ -86,19 +91,21 @@ class RowWriter:
         code.branch(streams, streamed, partial(self.store, axes, target, row))
 
     def _total(self, fold: Fold, term: Expr) -> Expr:
-        """Of one output, by partial totals in vector lanes."""
+        """Returns the total of `term` for one output, from partial totals in vector lanes."""
         code, over, dtype = self.code, fold.stage.over, tir.dtype_of(fold.stage.total)
         length, unrolls = int(over[-1].extent), self._unrolls(over, term)
         lanes = min(self._lanes([term, fold.stage.total]), 1 << length.bit_length() - 1)
         widths = [lanes >> shift for shift in range(lanes.bit_length())]
         partials: dict[int, Buffer] = {}
         for first, last in _pieces(over[-1], term):
-            for width in {*_in_halves((last - first) % lanes), lanes} - partials.keys():
+            for width in {*_as_powers_of_two((last - first) % lanes), lanes} - partials.keys():
                 partials[width] = code.array("partial", width, dtype)
                 with code.lanes(width) as lane:
                     code.store(partials[width], lane, fold.identity)
         with self._points(over[:-1], unrolls) as outer:
-            for width, place in self._vectors(over[-1], outer(term), lanes, unrolls, _in_halves):
+            for width, place in self._vectors(
+                over[-1], outer(term), lanes, unrolls, _as_powers_of_two
+            ):
                 with code.lanes(width) as lane:
                     found = fold.merge(partials[width][lane], place(outer(term), lane))
                     code.store(partials[width], lane, found)
@@ -114,13 +121,16 @@ class RowWriter:
     def _vectors(
         self, axis: Axis, root: Expr, lanes: int, unrolls: bool, divide: Callable[[int], list[int]]
     ) -> Iterator[tuple[int, Callable[[Any, Expr], Any]]]:
-        """Each vector's width, and what puts an expression at a lane. `divide` cuts up a rest."""
+        """Yields each vector's width, and a function that places an expression at a lane of it.
+
+        `divide` splits the remainder after the whole vectors into narrower widths.
+        """
         for first, last in _pieces(axis, root):
             whole, rest = divmod(last - first, lanes)
 
             def placed(start: Any, first: int = first) -> Callable[[Any, Expr], Any]:
                 return lambda x, lane: tir.substitute(
-                    _chosen(x, axis.var, first), {axis.var: start + lane}
+                    _with_branches_resolved(x, axis.var, first), {axis.var: start + lane}
                 )
 
             if whole:
@@ -150,7 +160,7 @@ class RowWriter:
         *outer, last = [int(x.extent) for x in axes] or [1]
         vectors = prod(outer) * -(-last * item_bytes(value) // self.vector_bytes)
         nodes = len(tir.collect(value, tvm.ir.Expr))
-        return vectors <= _MOST_VECTORS and vectors * nodes <= _MOST_UNROLLED
+        return vectors <= _MAX_UNROLLED_VECTORS and vectors * nodes <= _MAX_UNROLLED_NODES
 
     def _is_along(self, stage: Reduce) -> bool:
         """Whether vectors should run along the last reduced axis, and not across the outputs."""
@@ -170,8 +180,8 @@ def _pieces(axis: Axis, root: Expr) -> list[tuple[int, int]]:
     return list(pairwise([0, *(x for x in cuts(root, axis.var) if 0 < x < length), length]))
 
 
-def _chosen(root: Any, var: Var, place: int) -> Any:
-    """`root` with only the sides of its choices that hold in the piece around `place`."""
+def _with_branches_resolved(root: Any, var: Var, place: int) -> Any:
+    """Returns `root` with its branches on `var` resolved for the piece that contains `place`."""
 
     def decided(test: Any) -> Expr:
         return tir.constant(place < int(test.b), "bool") if is_cut(test, var) else test
@@ -183,9 +193,9 @@ def _chosen(root: Any, var: Var, place: int) -> Any:
     return tir.rewrite_calls(tir.rewrite(root, tirx.LT, decided), tir.IF_THEN_ELSE, taken)
 
 
-def _at_once(count: int) -> list[int]:
+def _as_one_width(count: int) -> list[int]:
     return [count] * bool(count)
 
 
-def _in_halves(count: int) -> list[int]:
+def _as_powers_of_two(count: int) -> list[int]:
     return [1 << k for k in reversed(range(count.bit_length())) if count >> k & 1]

@@ -26,7 +26,7 @@ def write_function(program: Program, machine: Machine, options: Options) -> tirx
             code, machine, options.thresholds, program.memory, code.cell("flag", i64(0))
         )
         steps = _with_fills_skipped(context, program.steps)
-        # A later check may read what these compute, and they leave the output alone.
+        # Leading stages that write only scratch run first, since a later check may read it.
         to_scratch = list(takewhile(lambda x: not _writes_params(program, x), steps))
         free = to_scratch if options.keep_output else steps
         for step in free:
@@ -45,7 +45,7 @@ def _writes_params(program: Program, step: Step) -> bool:
 
 
 def _with_fills_skipped(context: Context, steps: list[Step]) -> list[Step]:
-    """Private tables need no pass that fills the destinations of a min or max first."""
+    """Skips the stage that fills a min's or max's destinations, where private tables apply."""
     chosen = steps[:1]
     for step in steps[1:]:
         both = without_fill(chosen[-1], step)
@@ -63,7 +63,10 @@ def _only_if(step: Step, condition: Expr) -> Step:
 
 
 def _run_keeping_output(context: Context, failed: Buffer, steps: list[Step]) -> list[str]:
-    """Make every check before the first write, or else be ready to put the destination back."""
+    """Runs `steps` so that a failed check leaves the output unchanged.
+
+    It makes every check before the first write, or else saves the destination to restore it.
+    """
     code, last = context.code, steps[-1].stage if len(steps) == 1 else None
     checks = [check for step in steps for check in step.checks]
     undo = _errors.cheaper_to_undo(context, last) if last and checks else tir.FALSE

@@ -58,7 +58,7 @@ def _elementwise(context: Context, stage: Map) -> None:
 def _rows(context: Context, stage: Map, outer: Axes, tail: Axes) -> None:
     code, run, column = context.code, outer[-1], tail[-1]
     tables, many_misses = indexed_loads([stage.value]), context.machine.tracks_many_misses
-    # The hardware follows these poorly between random accesses.
+    # Hardware prefetch follows these sequential loads poorly between random accesses.
     in_order = [
         x
         for x in distinct(analysis.loads(stage.value))

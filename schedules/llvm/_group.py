@@ -30,9 +30,9 @@ def group(context: Context, step: Step) -> str | None:
             write(stage.order, rank, items.point(rank))
         if stage.offsets is None:
             return
-        # Shared out by segment, as there may be far more of those than ids.
+        # Threads divide the offsets by segment, as there may be far more segments than ids.
         first, last = share.of(code, stage.count + 1)
-        # With no branch on a segment's size: note where each ends, then carry that over the empty.
+        # To avoid branching on sizes, store each segment's end, then carry it over empty ones.
         begin, end = (items.lower_bound(edge - 1) for edge in (first, last))
         with code.between("rank", begin, end) as rank:
             write(stage.offsets, items.key(rank) + 1, rank + 1)

@@ -28,7 +28,7 @@ _WEIGHT_TYPES = "float32", "float64"
 
 
 def applies(updates: Updates) -> Expr:
-    """Whether a destination beyond the caches gets more updates than it has rows."""
+    """Whether the destination is large, with wide rows, and has at least one update per row."""
     if not updates.combines_listed_rows or updates.after:
         return tir.FALSE
     thresholds, table_bytes = (
@@ -45,7 +45,10 @@ def applies(updates: Updates) -> Expr:
 
 
 def scatter(updates: Updates, has_threads: bool = True) -> None:
-    """Rows too many for a sort key go in several windows, which takes over 2**31 of them."""
+    """Sorts the updates by destination row, and totals each run.
+
+    If row numbers do not fit a sort key, which takes over 2**31 rows, it works in several windows.
+    """
     context, code, stage = updates.context, updates.context.code, updates.stage
     window = code.let("window", _sort.largest_key(analysis.size(updates.outer)))
     windows = tirx.max(tirx.truncdiv(updates.row_count - 1, window), 0) + 1
@@ -90,7 +93,7 @@ def _reduction(updates: Updates, items: _sort.Sorted, kept: Expr, first_row: Exp
 
 
 def _runs(updates: Updates, items: _sort.Sorted, kept: Expr) -> tuple[Expr, Buffer]:
-    """How many runs of equal keys there are, and the ranks that bound them."""
+    """Returns the number of runs of equal keys, and an array of the ranks that bound them."""
     code = updates.context.code
     bounds = code.array("bounds", capped(updates.row_count, items.count) + 1, "int64", "global")
     runs = code.cell("runs", i64(1))
@@ -103,10 +106,10 @@ def _runs(updates: Updates, items: _sort.Sorted, kept: Expr) -> tuple[Expr, Buff
 
 
 def _in_sorted_order(updates: Updates, items: _sort.Sorted, kept: Expr) -> Callable[[Expr], Expr]:
-    """From a rank to its update's value.
+    """Returns a function from a rank in the sorted order to that update's value.
 
-    What an update reads once, an index or a weight, is copied in order. A prefetch can then tell
-    which rows are to come.
+    Each update's indices and weights are copied in sorted order, so that a prefetch can tell which
+    rows come next.
     """
     context, code, outer = updates.context, updates.context.code, updates.outer
     value, point, place = updates.stage.value, tir.variable("point"), tir.variable("place")
@@ -125,11 +128,12 @@ def _in_sorted_order(updates: Updates, items: _sort.Sorted, kept: Expr) -> Calla
         return replace(index, raw=copy_of(index.raw), when=when).marker()
 
     value = analysis.replace_positions(value, copied)
-    if updates.tail and not tir.calls(value, tir.IF_THEN_ELSE):  # which may keep a load in bounds
+    if updates.tail and not tir.calls(value, tir.IF_THEN_ELSE):  # a branch may guard a load
         weights = [x for x in updates.scalars if tir.dtype_of(x) in _WEIGHT_TYPES]
         is_weight = lambda load: any(tir.equal(load, x) for x in weights)  # noqa: E731
         value = tir.rewrite(value, tvm.ir.TensorLoad, lambda x: copy_of(x) if is_weight(x) else x)
-    own = tir.position(items.point(place), items.count, "fast", "", "")  # so that it is prefetched
+    # The update's own row is marked as an indexed access, so that it is prefetched.
+    own = tir.position(items.point(place), items.count, "fast", "", "")
     value = tir.substitute(value, analysis.values_at(outer, own))
 
     def copy(share: Share) -> None:

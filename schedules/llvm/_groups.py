@@ -16,7 +16,7 @@ from ._intrinsics import shift_down
 from ._machine import Context
 from ._threads import SHARES
 
-_GROUP_MEMBERS = 2  # starting and storing a group costs as much as this many members
+_GROUP_OVERHEAD = 2  # starting and storing a group costs as much as this many members
 
 
 class Cut(NamedTuple):
@@ -29,7 +29,10 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupShares:
-    """A long group is cut into parts that follow from its length. Each has a slot of scratch."""
+    """Divides the groups of a reduction among threads.
+
+    A long group is cut into parts that depend only on its length. Each part has a slot of scratch.
+    """
 
     context: Context
     fold: Fold
@@ -52,13 +55,13 @@ class GroupShares:
 
     @property
     def cost(self) -> Expr:
-        """Of all groups, in members."""
+        """The cost of all groups, in units of one member."""
         origin = self._start_of(i64(0))
         members = self._members_before(self.count) if self.start is None else self.end - origin
-        return members + self.count * _GROUP_MEMBERS
+        return members + self.count * _GROUP_OVERHEAD
 
     def start_read_once(self, at: Values) -> AbstractContextManager[None]:
-        """A scope for a group's members. LLVM would read its offset again for each of them."""
+        """Returns a scope that loads a group's offset once. LLVM would reload it per member."""
         code = self.context.code
         if self.start is None or len(found := loads(tir.substitute(self.start, at))) != 1:
             return nullcontext()
@@ -67,9 +70,9 @@ class GroupShares:
         return code.scope(lambda body: tir.rewrite(body, tvm.ir.TensorLoad, known))
 
     def slots(self, row: Axes) -> Expr:
-        """One for each part's worth of members, as no part has fewer.
+        """Returns the number of scratch slots: one per `part_terms` members, the smallest part.
 
-        It follows from lengths alone, since TVM's own pipeline hoists scratch.
+        The number depends on lengths alone, since TVM's own pipeline hoists scratch.
         """
         if self.fold.in_order or not self._has_bounds:
             return i64(0)
@@ -92,7 +95,7 @@ class GroupShares:
         return tirx.if_then_else(count > 1, tirx.Select(has_slots, count, i64(1)), i64(1))
 
     def first_from(self, share: Expr) -> Expr:
-        """The first group that starts in or after a share."""
+        """Returns the first group that starts in or after a share."""
         cost = self._cost_at(share)
         return self.context.code.bisect(0, self.count, lambda x: self._cost_before(x) < cost)
 
@@ -100,7 +103,7 @@ class GroupShares:
         code, cost = self.context.code, self._cost_at(share)
         group = code.bisect(0, self.count - 1, lambda x: self._cost_before(x + 1) <= cost)
         length = code.once("length", tir.substitute(self.length, values_at(self.axes, group)))
-        own = tirx.max(_GROUP_MEMBERS + (length if self._has_bounds else i64(0)), 1)
+        own = tirx.max(_GROUP_OVERHEAD + (length if self._has_bounds else i64(0)), 1)
         steps = self.part_count(group, length, slots) * pieces
         step = code.once("step", tirx.truncdiv(steps * (cost - self._cost_before(group)), own))
         part = code.once("part", tirx.truncdiv(step, tirx.max(pieces, 1)))
@@ -117,11 +120,11 @@ class GroupShares:
         return group * self.length if self._has_bounds else i64(0)
 
     def _members_before(self, group: Expr) -> Expr:
-        """0 where nothing tells."""
+        """Returns how many members precede `group`, or 0 if lengths vary and have no offsets."""
         return self._start_of(group) - self._start_of(i64(0))
 
     def _cost_before(self, group: Expr) -> Expr:
-        return self._members_before(group) + group * _GROUP_MEMBERS
+        return self._members_before(group) + group * _GROUP_OVERHEAD
 
     def _cost_at(self, share: Expr) -> Expr:
         return self.context.code.once("cost", shift_down(self.cost * share, SHARES))

@@ -13,12 +13,12 @@ _PREFETCH = "llvm.prefetch.p0"
 
 
 def prefetch(code: Code, load: Load, far: bool = False) -> None:
-    """`far` stops at the second-level cache, which on most CPUs tracks more misses at once."""
+    """Prefetches `load`. With `far` it stops at L2, which on most CPUs tracks more misses."""
     code.evaluate(_prefetch(tirx.address_of(load), far))
 
 
 def with_prefetches_for(machine: Machine, func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Where stopping at the second-level cache gains nothing, every prefetch goes all the way."""
+    """Returns `func` with every prefetch going to L1, on CPUs where L2 prefetches gain nothing."""
     if machine.has_two_prefetch_levels:
         return func
     wanted = codegen.llvm_lookup_intrinsic_id(_PREFETCH)
@@ -34,22 +34,22 @@ def _prefetch(address: Expr, far: bool) -> Expr:
 
 
 def keep_rolled(code: Code) -> None:
-    """For a short loop, which unrolling would only give a long preamble and a slow compilation."""
+    """Keeps LLVM from unrolling a short loop, which would only add preamble and compile time."""
     code.evaluate(tirx.call_extern("int32", "takeput_keep_rolled"))
 
 
 def keep_in_memory(code: Code, array: Buffer) -> None:
-    """For a local array that is seldom used. LLVM would carry it through loops in registers."""
+    """Keeps a seldom used local array in memory. LLVM would carry it through loops in registers."""
     code.evaluate(tirx.call_extern("int32", "takeput_keep_in_memory", tirx.address_of(array[0])))
 
 
 def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    """One of two int64 values, never by a branch."""
+    """Selects one of two int64 values, never by a branch."""
     return tirx.call_pure_extern("int64", "takeput_choose", i64(condition), then, otherwise)
 
 
 def wrapping_sum(first: Expr, second: Expr) -> Expr:
-    """Of two 64-bit integers: one instruction where `combine` needs six, but never a vector."""
+    """Adds two 64-bit integers in one instruction, not `combine`'s six. It is never vectorised."""
     return tirx.call_pure_extern(tir.dtype_of(first), "takeput_add", first, second)
 
 
@@ -58,7 +58,7 @@ def shift_down(value: Expr, power_of_two: int) -> Expr:
 
 
 def stream(code: Code, first: Load, staged: Buffer, unit_bytes: int) -> None:
-    """Copy `staged` to an aligned place with non-temporal stores, which bypass the caches."""
+    """Copies `staged` to an aligned address with non-temporal stores, which bypass the caches."""
     for piece in range(0, int(count(staged)), unit_bytes // item_bytes(staged)):
         pointers = map(tirx.address_of, (first.source[offset_of(first) + piece], staged[piece]))
         code.evaluate(tirx.call_extern("int32", f"takeput_stream_{unit_bytes}", *pointers))
@@ -77,7 +77,7 @@ def bit_length(value: Expr) -> Expr:
 
 
 def capped(length: Expr, most: Expr) -> Expr:
-    """A scratch array's length, between 0 and `most`.
+    """Clamps a scratch array's length between 0 and `most`, with a `min` that TVM cannot remove.
 
     TVM's own pipeline drops a `min` that a branch implies, and then allocates before the branch.
     """

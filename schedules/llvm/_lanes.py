@@ -1,4 +1,4 @@
-"""A run of terms that make one total, by partial totals side by side in vector lanes."""
+"""Reduces a run of terms to one total, using partial totals in vector lanes."""
 
 from tvm import tirx
 
@@ -11,11 +11,11 @@ from ._machine import Context
 from ._positions import bind_likely_positions
 
 _PARTIAL_VECTORS = 4  # independent totals that hide the latency of an addition
-_GATHERED_TERMS = 4  # for each turn of a loop, whose own branch costs as much as a term
+_GATHERED_TERMS = 4  # per loop iteration, since the loop's branch costs as much as a term
 
 
 def wide_type(fold: Fold) -> str:
-    """The type of one running total. A scalar costs no more as a float64."""
+    """Returns the type of a scalar running total: float64, at no extra cost, for a blocked sum."""
     return "float64" if fold.has_blocks else dtype_of(fold.stage.total)
 
 

@@ -19,13 +19,13 @@ def with_vector_logarithms(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _logarithm(call: CallExpr, adds_one: bool) -> Expr:
-    """`n * log(2) + log(m)`, for the `n` that puts `m` nearest to 1."""
+    """Returns `n * log(2) + log(m)`, for the exponent `n` that puts `m` nearest to 1."""
     if not is_plain_float32(call):
         return call
     let, zero = Bindings(), as_float(0)
     given = let("given", call.args[0])
     x = let("x", given + 1 if adds_one else given)
-    is_tiny = x < as_float(_LEAST_NORMAL)  # which a sum with 1 never is
+    is_tiny = x < as_float(_LEAST_NORMAL)  # `given + 1` is never subnormal
     scaled = x if adds_one else tirx.Select(is_tiny, x * as_float(2**_MANTISSA_BITS), x)
     bits = let("bits", (tirx.reinterpret("int32", scaled) & 0x7FFFFFFF) - _ROOT_HALF_BITS)
     mantissa = tirx.reinterpret("float32", (bits & (1 << _MANTISSA_BITS) - 1) + _ROOT_HALF_BITS)
@@ -37,7 +37,7 @@ def _logarithm(call: CallExpr, adds_one: bool) -> Expr:
     excess = let("excess", excess)
     ratio = let("ratio", excess / (excess + 2))
     square = let("square", ratio * ratio)
-    # Spelt so that the largest term, the excess itself, is exact.
+    # In this form the largest term, `excess` itself, is exact.
     series = excess - ratio * (excess - square * polynomial(_SERIES[1:], square))
     otherwise = tirx.Select(x < zero, as_float(nan), tirx.Select(x.equal(zero), as_float(-inf), x))
     is_regular = tirx.all(x > zero, x < as_float(inf))

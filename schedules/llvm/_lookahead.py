@@ -16,13 +16,13 @@ from ._prefetch import Upcoming, indexed_loads
 
 
 def later_members(context: Context, stage: Reduce, at: Values, ahead: Expr) -> Upcoming:
-    """Look ahead in the index array itself, so as to run on into the next bag."""
+    """Returns the accesses of the member `ahead` places later, in the next bag if possible."""
     if not stage.over:
         return Upcoming(context.code, [])
     member = stage.over[-1].var
 
     def later(load: Load) -> Expr:
-        if _runs_on(context, load, member):
+        if _is_contiguous(context, load, member):
             return load.source[tirx.min(offset_of(load) + ahead, count(load.source) - 1)]
         return tir.substitute(load, {member: tirx.min(member + ahead, stage.over[-1].extent - 1)})
 
@@ -39,19 +39,18 @@ def later_members(context: Context, stage: Reduce, at: Values, ahead: Expr) -> U
 def unclamped_members(
     context: Context, stage: Reduce, last: Expr, furthest: Expr
 ) -> tuple[Expr, Callable[[Values, Expr], Upcoming]] | None:
-    """A cheaper `later_members`, and whether the members before `last` may look `furthest` ahead.
+    """Returns a condition and a cheaper `later_members`, or None if the stage's form has none.
 
-    Returns None if the stage's form allows no such look.
-
-    Clamping each later index and its place would take a tenth of a cached row's time. Here the
-    place is tested once for the bag, and an index out of range only skips its prefetch.
+    The condition is that the members before `last` can look `furthest` ahead in the index array. It
+    is tested once per bag, and an index out of range only skips its prefetch. Clamping each later
+    index and its address would take a tenth of a cached row's time.
     """
     tables, indices = indexed_loads([stage.value]), tir.positions(stage.value)
     if not len(indices) == len(stage.over) == 1:
         return None
     (index,), (member,) = indices, stage.over
     found = loads(index.raw)
-    if len(found) != 1 or not _runs_on(context, load := found[0], member.var):
+    if len(found) != 1 or not _is_contiguous(context, load := found[0], member.var):
         return None
     end = tir.substitute(offset_of(load), {member.var: last})
     has_room = tir.guarded(last > 0, end + furthest <= count(load.source), tir.FALSE)
@@ -69,5 +68,5 @@ def unclamped_members(
     return has_room, upcoming
 
 
-def _runs_on(context: Context, load: Load, member: Expr) -> bool:
+def _is_contiguous(context: Context, load: Load, member: Expr) -> bool:
     return context.memory.is_compact(load.source) and tir.is_constant(stride(load, member), 1)

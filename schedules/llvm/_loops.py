@@ -22,7 +22,10 @@ def points(code: Code, axes: Axes, share: Share) -> Iterator[Values]:
 
 @contextmanager
 def runs(code: Code, axes: Axes, share: Share) -> Iterator[tuple[Values, Expr, Expr]]:
-    """A share of non-empty `axes` as runs along the last: the other axes' values, and its range."""
+    """Loops over a share of non-empty `axes`, in runs along the last axis.
+
+    Yields the values of the other axes, and the start and end of the run.
+    """
     begin, end = share.of(code, size(axes))
     *lead, run = axes
     if not lead:
@@ -49,13 +52,13 @@ def store_at(code: Code, target: Load, value: Expr, at: Values) -> None:
 
 
 def lane_count(machine: Machine, root: list[Expr], var: Expr) -> int:
-    """How many of the widest elements that move with `var` fit a vector."""
+    """Returns how many elements fit a vector, for the widest load that depends on `var`."""
     sizes = [item_bytes(load) for load in loads(root) if uses(load, var)]
     return machine.vector_bytes // max(sizes, default=4)
 
 
 def elements_per_line(machine: Machine, root: list[Expr], var: Expr) -> int:
-    """How many of those elements fit a cache line."""
+    """As `lane_count`, for a cache line."""
     return lane_count(machine, root, var) * LINE_BYTES // machine.vector_bytes
 
 

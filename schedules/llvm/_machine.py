@@ -34,7 +34,7 @@ class Machine:
 
     @property
     def narrowest_masked_store(self) -> int:
-        """The bytes of the narrowest element that a vector store can leave out."""
+        """The size in bytes of the narrowest element for which the CPU has masked stores."""
         return {64: 1, 32: 4}.get(self.vector_bytes, LINE_BYTES)
 
     @staticmethod
@@ -43,12 +43,13 @@ class Machine:
         if not x86:
             return Machine(16, 32, False)  # NEON, and a safe guess elsewhere
         if codegen.target_has_features("avx512f", target):
-            return _MEASURED.get(str(target.attrs.get("mcpu")), Machine(64, 32, True))
+            return _MEASURED_CPUS.get(str(target.attrs.get("mcpu")), Machine(64, 32, True))
         return Machine(32 if codegen.target_has_features("avx", target) else 16, 16, True)
 
 
-# No CPU feature tells these. On a Skylake server, a prefetch to any level, or a non-temporal store,
-# ties up one of a core's few fill buffers. Cascade Lake and Cooper Lake have the same core.
+# No feature flag reveals these traits, so CPUs are listed by name. On a Skylake server, a prefetch
+# to any level, or a non-temporal store, ties up one of a core's few fill buffers. Cascade Lake and
+# Cooper Lake have the same core.
 _SKYLAKE = Machine(
     64,
     32,
@@ -57,7 +58,7 @@ _SKYLAKE = Machine(
     tracks_few_misses=True,
     slows_at_full_width=True,
 )
-_MEASURED = {
+_MEASURED_CPUS = {
     "znver5": Machine(64, 32, True, tracks_many_misses=True),
     **dict.fromkeys(("skylake-avx512", "cascadelake", "cooperlake"), _SKYLAKE),
 }

@@ -1,4 +1,4 @@
-"""Loops under a mask, with no branch for each element. A random mask would mispredict half."""
+"""Loops under a mask, without the branch per element that a random mask would mispredict."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -36,7 +36,10 @@ def is_masked(updates: Updates) -> bool:
 
 
 def write_masked(updates: Updates) -> None:
-    """Elements that the mask leaves out are never stored, so other threads may write them."""
+    """Writes the elements that the mask selects.
+
+    The rest are never stored, so other threads may write them.
+    """
     context, code, run = updates.context, updates.context.code, updates.outer[-1]
     target, _, mask = updates.parts
     in_vectors = (
@@ -64,7 +67,7 @@ def write_masked(updates: Updates) -> None:
 
 
 def skipping_false(body: Stmt) -> Stmt:
-    """`body`, in which a loop whose every turn tests a mask takes only the turns that pass."""
+    """Rewrites each loop whose whole body is under a mask, to visit only the true elements."""
     written = [store.buffer for store in tir.collect(body, tirx.BufferStore)]
 
     def skip(loop: tirx.For) -> Stmt:
@@ -103,7 +106,7 @@ def _each_true(
 ) -> None:
     """Calls `body` for the true places of a range, in order, by the set bits of a word at a time.
 
-    With `has_vector_body`, a word of nothing else gets a plain loop, which LLVM can vectorise.
+    With `has_vector_body`, a word with all bits set gets a plain loop, which LLVM can vectorise.
     """
     with code.loop("word", shift_down(last - first + (_WORD - 1), _WORD)) as word:
         keep_rolled(code)

@@ -1,4 +1,4 @@
-"""One register-tiled rule for matmul, batched or not, so that a model's other half keeps up."""
+"""The CPU rule for matmul, batched or not, in register tiles. It serves a model's dense layers."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -18,11 +18,11 @@ from ._loops import points, vectors
 from ._machine import Context
 from ._threads import Share, share_out
 
-_VECTORS = 2  # across a tile; with six rows that fills twelve of AVX2's sixteen registers
-_DEPTH = 512  # rows of the packed panel, which then stays in L1 or close to it
-_TILES = 16  # tiles that share one packing of the panel
-_SHORT = 4  # rows of a tile for the last few, such as the one token of a decoding step
-_AHEAD = 48  # rows by which packed weights are prefetched
+_TILE_VECTORS = 2  # with six rows, a tile this wide fills twelve of AVX2's sixteen registers
+_PANEL_DEPTH = 512  # rows of the packed panel, which then stays in L1 or close to it
+_TILES_PER_PANEL = 16  # tiles that share one packing of the panel
+_SHORT_TILE_ROWS = 4  # for the last few rows, or the one token of a decoding step
+_WEIGHT_ROWS_AHEAD = 48  # rows by which packed weights are prefetched
 _FLOPS_PER_WORK = 2
 
 
@@ -36,7 +36,7 @@ def matmul(context: Context, step: Step) -> str | None:
 
 
 def _width(context: Context, stage: Reduce) -> int:
-    return _VECTORS * context.machine.vector_bytes // item_bytes(stage.total)
+    return _TILE_VECTORS * context.machine.vector_bytes // item_bytes(stage.total)
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,14 @@ class Matmul:
         code, stage = context.code, self.stage
         height = 6 if context.machine.registers < 32 else 12
         width = _width(context, stage)
-        block = Axis(tir.variable("block"), tirx.ceildiv(self.rows.extent, height * _TILES))
+        block = Axis(
+            tir.variable("block"), tirx.ceildiv(self.rows.extent, height * _TILES_PER_PANEL)
+        )
         panel = Axis(tir.variable("panel"), tirx.ceildiv(stage.axes[-1].extent, width))
 
         def body(share: Share) -> None:
             with points(code, (*self.batch, block, panel), share) as at:
-                top, left_edge = at[block.var] * (height * _TILES), at[panel.var] * width
+                top, left_edge = at[block.var] * (height * _TILES_PER_PANEL), at[panel.var] * width
                 self._block(context, at, (top, left_edge), (height, width))
 
         share_out(context, size(stage.all_axes()) // _FLOPS_PER_WORK, body)
@@ -83,16 +85,16 @@ class Matmul:
     ) -> None:
         code, stage, (top, edge), (height, width) = context.code, self.stage, corner, tile
         column, inner, dtype = stage.axes[-1], stage.over[0], tir.dtype_of(stage.total)
-        lanes = width // _VECTORS
-        rows = code.let("rows", tirx.min(self.rows.extent - top, height * _TILES))
+        lanes = width // _TILE_VECTORS
+        rows = code.let("rows", tirx.min(self.rows.extent - top, height * _TILES_PER_PANEL))
         columns = code.let("columns", tirx.min(column.extent - edge, width))
         tiles = code.let("tiles", tirx.ceildiv(rows, height))
-        sums = code.array("sums", _TILES * height * width, dtype)
-        with code.loop("slot", tiles * height * _VECTORS) as slot, code.lanes(lanes) as lane:
+        sums = code.array("sums", _TILES_PER_PANEL * height * width, dtype)
+        with code.loop("slot", tiles * height * _TILE_VECTORS) as slot, code.lanes(lanes) as lane:
             code.store(sums, slot * lanes + lane, stage.initial)
-        with code.loop("slab", tirx.ceildiv(inner.extent, _DEPTH)) as slab:
-            depth = code.let("depth", tirx.min(inner.extent - slab * _DEPTH, _DEPTH))
-            here = at | {inner.var: slab * _DEPTH, column.var: edge}
+        with code.loop("slab", tirx.ceildiv(inner.extent, _PANEL_DEPTH)) as slab:
+            depth = code.let("depth", tirx.min(inner.extent - slab * _PANEL_DEPTH, _PANEL_DEPTH))
+            here = at | {inner.var: slab * _PANEL_DEPTH, column.var: edge}
             pitch = self.panel_pitch(width)
             if pitch:
                 panel = self.right.source
@@ -101,31 +103,41 @@ class Matmul:
                 panel, first = self._packed(code, here, (depth, columns), width), i64(0)
 
             def multiply(step: Expr, count: int) -> None:
-                """Tiles at the edges repeat the last column or row, and drop those results."""
+                """Computes a tile. At an edge it repeats the last row or column, to be dropped."""
                 starts = [
                     code.let("row", top + tirx.min(step * height + r, rows - 1))
                     for r in range(count)
                 ]
                 totals, corner = code.array("totals", count * width, dtype), step * (height * width)
-                with _slots(code, count * _VECTORS, lanes) as slot:
+                with _slots(code, count * _TILE_VECTORS, lanes) as slot:
                     code.store(totals, slot, sums[corner + slot])
                 with code.loop("k", depth) as k:
                     start = code.let("start", first + k * (pitch or width))
-                    for vector in range(_VECTORS if pitch else 0):
-                        prefetch(code, panel[start + _AHEAD * pitch + vector * lanes], far=True)
+                    for vector in range(_TILE_VECTORS if pitch else 0):
+                        prefetch(
+                            code,
+                            panel[start + _WEIGHT_ROWS_AHEAD * pitch + vector * lanes],
+                            far=True,
+                        )
                     for r, row in enumerate(starts):
-                        place = at | {self.rows.var: row, inner.var: slab * _DEPTH + k}
+                        place = at | {self.rows.var: row, inner.var: slab * _PANEL_DEPTH + k}
                         factor = code.let("factor", tir.substitute(self.left, place))
-                        with _slots(code, _VECTORS, lanes) as slot:
+                        with _slots(code, _TILE_VECTORS, lanes) as slot:
                             total = totals[r * width + slot] + factor * panel[start + slot]
                             code.store(totals, r * width + slot, total)
-                with _slots(code, count * _VECTORS, lanes) as slot:
+                with _slots(code, count * _TILE_VECTORS, lanes) as slot:
                     code.store(sums, corner + slot, totals[slot])
 
             with code.loop("tile", tiles) as step:
-                is_short = rows - step * height <= _SHORT if pitch else self.rows.extent <= _SHORT
+                is_short = (
+                    rows - step * height <= _SHORT_TILE_ROWS
+                    if pitch
+                    else self.rows.extent <= _SHORT_TILE_ROWS
+                )
                 code.branch(
-                    is_short, partial(multiply, step, _SHORT), partial(multiply, step, height)
+                    is_short,
+                    partial(multiply, step, _SHORT_TILE_ROWS),
+                    partial(multiply, step, height),
                 )
         with code.loop("row", rows) as row:
 
@@ -141,7 +153,7 @@ class Matmul:
             vectors(code, i64(0), columns, lanes, finish, overlap=True)
 
     def panel_pitch(self, width: int) -> int:
-        """The step between the rows of a panel, or 0 unless the right operand lies in panels."""
+        """Returns the stride between a panel's rows, or 0 if the right operand is not packed."""
         column, right = self.stage.axes[-1], self.right
         if not isinstance(right, tvm.ir.TensorLoad) or not tir.is_constant(
             column.extent % width, 0
@@ -164,9 +176,9 @@ class Matmul:
         return int(pitch) if all(in_order) else 0
 
     def _packed(self, code: Code, corner: Values, shape: tuple[Expr, Expr], width: int) -> Buffer:
-        """A copy of the panel of the right operand that starts at `corner`."""
+        """Returns a packed copy of the right operand's panel that starts at `corner`."""
         column, inner, (depth, columns) = self.stage.axes[-1].var, self.stage.over[0].var, shape
-        packed = code.array("packed", _DEPTH * width, tir.dtype_of(self.stage.total))
+        packed = code.array("packed", _PANEL_DEPTH * width, tir.dtype_of(self.stage.total))
         done = self._pack_transposed(code, corner, shape, packed, width)
         with code.between("k", done, depth) as k:
 
@@ -186,14 +198,14 @@ class Matmul:
     def _pack_transposed(
         self, code: Code, corner: Values, shape: tuple[Expr, Expr], packed: Buffer, width: int
     ) -> Expr:
-        """Where columns are contiguous, packs squares of them. Returns how many rows it packed."""
+        """Packs contiguous columns by transposing squares. Returns how many rows it packed."""
         column, inner, (depth, columns) = self.stage.axes[-1].var, self.stage.over[0].var, shape
         moving = [load for load in loads(self.right) if tir.uses(load, column)]
         if not moving or not all(tir.is_constant(stride(load, inner), 1) for load in moving):
             return i64(0)
-        lanes = width // _VECTORS
+        lanes = width // _TILE_VECTORS
         squares = code.let("squares", shift_down(depth, lanes))
-        with code.loop("half", _VECTORS) as half, code.loop("square", squares) as square:
+        with code.loop("half", _TILE_VECTORS) as half, code.loop("square", squares) as square:
             keep_rolled(code)
             staged = code.array("staged", lanes * lanes, tir.dtype_of(packed))
             with code.unrolled("line", lanes) as line, code.lanes(lanes) as lane:
@@ -210,7 +222,7 @@ class Matmul:
 
 
 def _transposed(code: Code, vectors: Sequence[Expr]) -> Sequence[Expr]:
-    """Each round interleaves the first half of the vectors with the second."""
+    """Transposes a square of vectors. Each round interleaves their first half with the second."""
     count, half = len(vectors), len(vectors) // 2
     orders = [[k + x for k in range(at, at + half) for x in (0, count)] for at in (0, half)]
     for _ in range(half.bit_length()):

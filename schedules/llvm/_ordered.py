@@ -16,7 +16,7 @@ from ._updates import Updates
 
 
 def applies(updates: Updates) -> Expr:
-    """Whether the destinations are sorted. Unsorted ones end the scan at once."""
+    """Whether the destinations are sorted. The scan stops at the first one out of order."""
     if not updates.combines_listed_rows:
         return FALSE
     code, length = updates.context.code, updates.outer[0].extent
@@ -52,7 +52,7 @@ def scatter(updates: Updates) -> None:
 
 
 def _next_change(updates: Updates, first: Expr, last: Expr) -> Expr:
-    """The first update from `first` on that starts a new destination, or else `last`."""
+    """Returns the first update from `first` on that starts a new destination, or else `last`."""
     code = updates.context.code
     cursor = code.cell("cursor", first)
     stop = code.cell("stop", tirx.Select(first > 0, last, first))

@@ -21,9 +21,12 @@ from ._prefetch import Upcoming, indexed_loads, prefetch_streams, rows_ahead
 from ._threads import SHARES, Share, threads
 from ._updates import Updates
 
-_BATCH = 128  # indices filtered at a time: few enough to fit within the misses under way
-_RING = 256  # room for a batch and for the updates that trail it
-_GRANULE_BYTES = 1024  # threads share few lines, and seldom does one get all the busy rows
+# Indices are filtered in batches, small enough to finish while earlier misses are in flight.
+_BATCH = 128
+_RING = 256  # the queue holds a batch, and the updates still pending from the one before
+# Rows get owners in granules. At this size threads share few cache lines, and one thread seldom
+# gets all the busy rows.
+_GRANULE_BYTES = 1024
 # Each thread owns one part of every stripe of elements. Long parts stay clear of each other's
 # hardware prefetch, and a skew does no harm where every thread handles every update.
 _STRIPE_BYTES = 512 << 10
@@ -69,7 +72,7 @@ def _filter(updates: Updates, share: Share) -> None:
 
 
 def _redirect(updates: Updates, share: Share) -> None:
-    """Apply every update of an element after a delay; those of other threads, to a spare cell.
+    """Applies element updates after a delay, sending those of other threads to a spare cell.
 
     With no branch and no batches, destinations are prefetched at a steady rate.
     """
@@ -130,7 +133,7 @@ def _redirect(updates: Updates, share: Share) -> None:
 
 
 def _share_of(offset: Expr, element_bytes: int) -> Expr:
-    """Which of the SHARES a destination is in. A hash balances sorted and skewed indices."""
+    """Returns the share that owns a destination, by a hash to balance sorted or skewed indices."""
     granule = shift_down(offset, _GRANULE_BYTES // element_bytes)
     fraction = (granule & ((1 << 31) - 1)) * i64(_GOLDEN_RATIO)  # masked so as not to overflow
     return shift_down(fraction, (1 << 32) // SHARES) & (SHARES - 1)

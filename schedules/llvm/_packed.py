@@ -42,7 +42,7 @@ from ._work import MISS_WORK, beyond_cache
 _QUOTIENTS, _REMAINDERS = (tirx.Div, tirx.FloorDiv), (tirx.Mod, tirx.FloorMod)
 _ROWS_AHEAD = 48
 _NEAR_ROWS = 8
-_FEW_ROWS_AHEAD = 12
+_SINGLE_PREFETCH_ROWS = 12
 _WORD_BYTES = 4
 
 
@@ -158,7 +158,7 @@ class _PackedRow:
         return _PackedRow(context, column, width, lanes)
 
     def spans(self) -> Iterator["_Span"]:
-        """As many columns at a time as half of the registers hold."""
+        """Yields the row in spans, each of as many columns as half of the registers hold."""
         widest = self.lanes * self.context.machine.registers // 2
         whole, rest = divmod(self.width, widest)
         if whole:
@@ -168,7 +168,7 @@ class _PackedRow:
             yield _Span(self, i64(whole * widest), rest)
 
     def in_vector(self, root: Root, start: Expr, length: int, lane: Expr) -> Root:
-        """`root` for the columns `start + lane`, without the divisions that TVM would scalarise."""
+        """Rewrites `root` for columns `start + lane`, without divisions that TVM scalarises."""
         column = self.column
 
         def fixed(quotient: Binary) -> Expr:
@@ -198,7 +198,7 @@ class _Span:
 
     @property
     def vectors(self) -> list[tuple[Expr, int]]:
-        """The start and the length of each: whole vectors, then halves of halves."""
+        """Each vector's start and length: whole vectors, then smaller powers of two."""
         found, done = [], 0
         while done < self.length:
             length = min(self.row.lanes, 1 << (self.length - done).bit_length() - 1)
@@ -207,14 +207,14 @@ class _Span:
         return found
 
     def prefetch(self, later: Callable[[Expr], Upcoming], is_far: bool = True) -> None:
-        """Bring a distant row's lines from memory, and a near row's codes into the first cache.
+        """Prefetches a distant row from memory into L2, and a near row's codes into L1.
 
-        A table that is not far lies in the shared cache, from where one step will do.
+        Without `is_far`, the table lies in the shared cache, so one prefetch is enough.
         """
         column, machine = self.row.column, self.row.context.machine
         turns = [(_ROWS_AHEAD, True), (_NEAR_ROWS, False)][: 1 + machine.has_two_prefetch_levels]
         if machine.tracks_few_misses or not is_far:
-            turns = [(_FEW_ROWS_AHEAD, False)]
+            turns = [(_SINGLE_PREFETCH_ROWS, False)]
         for turn, (rows, far) in enumerate(turns):
             upcoming = later(i64(rows))
             lines = [
@@ -225,14 +225,14 @@ class _Span:
             replace(upcoming, accesses=lines, far=far).prefetch({})
 
     def _lines(self, load: Load) -> list[int]:
-        """A column in each cache line that `load` reaches."""
+        """Returns one column in each cache line that `load` reaches."""
         divisors = [_divisor(x, self.row.column) for x in tir.collect(load, _QUOTIENTS)]
         per_line = LINE_BYTES * max([1, *divisors]) // item_bytes(load)
         return sorted({*range(0, self.length, per_line), self.length - 1})
 
 
 def _divisor(division: Binary, column: Var) -> int:
-    """`k` where `division` is of `column` by a constant `k`, and otherwise 0."""
+    """Returns `k` if `division` divides `column` by a constant `k`, and otherwise 0."""
     return (
         int(division.b)
         if tir.equal(division.a, column) and isinstance(division.b, tirx.IntImm)
@@ -241,14 +241,14 @@ def _divisor(division: Binary, column: Var) -> int:
 
 
 def _is_paired(load: Load, column: Var) -> bool:
-    """Whether the offset is `column // 2` plus what does not move with `column`."""
+    """Whether the offset is `column // 2` plus terms that do not depend on `column`."""
     half = tirx.Var("half", "int64")
     halved = tir.rewrite(load, _QUOTIENTS, lambda x: half if _divisor(x, column) == 2 else x)
     return not tir.uses(halved, column) and tir.is_constant(stride(halved, half), 1)
 
 
 def _each_byte_twice(byte: Callable[[int], Load], length: int, lane: Expr) -> Expr:
-    """`byte(lane // 2)`, as shifts of whole words. LLVM joins the loads of a word into one."""
+    """Returns `byte(lane // 2)`, as shifts of whole words. LLVM merges a word's loads into one."""
     count, words = length // 2, []
     for first in range(0, count, _WORD_BYTES):
         word = byte(first).astype("uint32")

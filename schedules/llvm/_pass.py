@@ -21,12 +21,16 @@ from ._threads import WHOLE, Share, share_out
 from ._work import MISS_WORK, element_work
 
 _MOST_BLOCKS, _BLOCK_ROWS = 256, 16
-_AHEAD_PREFETCHES, _AHEAD_ROWS = 3, 32  # how far ahead rows are prefetched
-_PREFETCHED_LINES = 16  # of a row. The hardware follows a longer one by itself
+# Rows are prefetched this multiple of `Machine.prefetch_bytes` ahead, up to this many rows.
+_PREFETCH_DISTANCE_FACTOR, _MAX_ROWS_AHEAD = 3, 32
+_PREFETCHED_LINES = 16  # per row; hardware prefetch covers the rest of a longer row
 
 
 def one_pass(context: Context, step: Step) -> str | None:
-    """Threads share blocks of rows that follow from the lengths, so sums ignore their number."""
+    """Writes a pass in blocks of rows.
+
+    The blocks depend only on the lengths, so sums are the same at any thread count.
+    """
     if not isinstance(stage := step.stage, Pass):
         return None
     code, writer = context.code, RowWriter(context.code, context.machine.vector_bytes)
@@ -86,7 +90,7 @@ class _BlockWriter:
         }
 
     def run(self, first: Expr, last: Expr) -> None:
-        """The bounds count rows and groups together, so that skewed groups divide evenly."""
+        """Writes one block. Its bounds count rows plus groups, so skewed groups divide evenly."""
         code, stage, outer = self.context.code, self.stage, self.stage.axes[0]
         if (grouping := stage.grouping) is None:
             with code.between("row", first, last) as row:
@@ -143,7 +147,7 @@ class _BlockWriter:
     def _row(self, at: Values, totals: list[Load]) -> None:
         stage = self.stage
         stages: list[Store] = [*stage.on_rows, *(stage.totals if totals else ()), *stage.sums]
-        # Together, so that an index which they share is read once.
+        # All values are bound in one call, so that an index which they share is read once.
         values = self._placed([x.value for x in stages], at)
         for own, value, total in zip(
             stages, values, [*(None for _ in stage.on_rows), *totals, *self.sums], strict=True
@@ -161,7 +165,7 @@ class _BlockWriter:
         return {grouping.rank: rank, self.stage.row: row}
 
     def _placed(self, root: Any, at: Values) -> Any:
-        """`root` at a row or a group, reading the arrays that have shrunk from their one row."""
+        """Returns `root` at a row or group. Loads of a shrunk array read its one local row."""
         first = {self.stage.row: i64(0), self.stage.axes[0].var: i64(0)}
 
         def shrunk(load: Load) -> Expr:
@@ -175,8 +179,8 @@ class _BlockWriter:
         code, stage = self.context.code, self.stage
         rows = [(x, n) for x, n in stage.scattered if not any(y.drops for y in tir.positions(x))]
         row_bytes = sum(length * analysis.item_bytes(x) for x, length in rows)
-        reach = _AHEAD_PREFETCHES * self.context.machine.prefetch_bytes
-        ahead = min(reach // max(row_bytes, 1) + 1, _AHEAD_ROWS)
+        reach = _PREFETCH_DISTANCE_FACTOR * self.context.machine.prefetch_bytes
+        ahead = min(reach // max(row_bytes, 1) + 1, _MAX_ROWS_AHEAD)
         indices = [y.raw for x, _ in rows for y in tir.positions(x)]
         later = {
             turns: self._at_rank(
@@ -194,9 +198,8 @@ class _BlockWriter:
                 LINE_BYTES // analysis.item_bytes(load),
             )
             places = list(range(0, length, per_line))
-            places += [length - 1] * bool(
-                length % per_line and per_line % length
-            )  # it may straddle
+            # The row may straddle one more cache line.
+            places += [length - 1] * bool(length % per_line and per_line % length)
             for place in places[:_PREFETCHED_LINES]:
                 prefetch(code, load.source[start + place], far=True)
 

@@ -1,4 +1,4 @@
-"""What the vector forms of `exp`, `log`, `sin` and the like are built from."""
+"""Helpers for the vector forms of `exp`, `log`, `sin` and the like."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ def is_plain_float32(call: CallExpr) -> bool:
 
 
 def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
-    """The constant term comes first."""
+    """Evaluates a polynomial by Horner's rule. `coefficients` starts with the constant term."""
     *lower, highest = map(as_float, coefficients)
     for coefficient in reversed(lower):
         highest = highest * x + coefficient

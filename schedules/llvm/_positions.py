@@ -32,7 +32,7 @@ def bind_likely_positions(code: Code, root: Root, flag: Buffer | None = None) ->
 
 
 def holds_in_block(condition: Expr, var: Var, first: Expr, block: int) -> Expr:
-    """A chain of well-predicted branches costs less than combining the bits."""
+    """Whether `condition` holds over a block, by branches, which cost less than combining bits."""
     ready = tir.TRUE
     for lane in reversed(range(0 if tir.is_constant(condition, 1) else block)):
         ready = tirx.if_then_else(tir.substitute(condition, {var: first + lane}), ready, False)
@@ -50,10 +50,11 @@ def holds_along(code: Code, condition: Expr, axis: Axis, first: Dim, last: Expr)
 
 
 class RangeTest:
-    """Whether `indices` are in range in all the blocks along `var` that are added to it.
+    """Tests whether `indices` are in range, over the blocks along `var` given to `add_block`.
 
-    Vectors have a fast unsigned maximum of 32 bits, but not of 64. So each half of an index gets
-    its own, which is exact below 2**32 and beyond it may only say no too often.
+    Vectors have a fast unsigned maximum for 32 bits but not for 64, so each half of an index gets
+    its own maximum. The test is exact below 2**32. Beyond that it may reject valid indices, but
+    never accepts an invalid one.
     """
 
     def __init__(self, context: Context, indices: list[Position], var: Var) -> None:

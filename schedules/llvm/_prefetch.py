@@ -18,17 +18,17 @@ _PREFETCHED_ROW_BYTES = 16 << 10  # a wider row would be evicted before its turn
 
 
 def rows_ahead(machine: Machine, row_bytes: Expr, far: bool = False) -> Expr:
-    """A `far` prefetch, to the second-level cache, can have twice as many rows under way."""
-    rows = tirx.min(_under_way(machine, row_bytes), _AHEAD_ROWS << far)
+    """Returns how many rows ahead to prefetch. The limit doubles for a `far` prefetch, to L2."""
+    rows = tirx.min(_rows_in_flight(machine, row_bytes), _AHEAD_ROWS << far)
     return rows * i64(row_bytes <= _PREFETCHED_ROW_BYTES)
 
 
 def members_ahead(machine: Machine, member_bytes: Expr, far: Expr = tir.FALSE) -> Expr:
     """As `rows_ahead`, for rows that are only read into registers."""
-    return tirx.min(_under_way(machine, member_bytes), _AHEAD_MEMBERS) << i64(far)
+    return tirx.min(_rows_in_flight(machine, member_bytes), _AHEAD_MEMBERS) << i64(far)
 
 
-def _under_way(machine: Machine, row_bytes: Expr) -> Expr:
+def _rows_in_flight(machine: Machine, row_bytes: Expr) -> Expr:
     return tirx.truncdiv(machine.prefetch_bytes, tirx.max(row_bytes, 1)) + 1
 
 
@@ -54,7 +54,7 @@ class Upcoming:
 
     @staticmethod
     def at(code: Code, accesses: list[Load], point: Values, far: bool = False) -> "Upcoming":
-        # Every other mode has raised by now if its axis is empty.
+        # Only a mode that drops indices gets here with an empty axis. The others have raised.
         lengths = [index.length for index in tir.positions(accesses) if index.drops]
         guess = lambda call: code.let("guess", Position.of(call).guess())  # noqa: E731
         guessed = [
@@ -72,18 +72,18 @@ class Upcoming:
 
 
 def has_own_line(load: Load, line: Axis) -> bool:
-    """Whether each point of `line` has a dense run of its own, in which one index chooses."""
+    """Whether each point of `line` reads its own contiguous slice, at a single index."""
     index, *more = tir.positions(load)
     place = tir.variable("place")
     sweep = tir.rewrite_calls(load, tir.POSITION, lambda _: place)
     is_dense = tir.uses(sweep, line.var) and tir.is_constant(stride(sweep, place), 1)
-    return is_dense and not more and not index.drops  # whose axis may be empty
+    return is_dense and not more and not index.drops  # a dropping index's axis may be empty
 
 
 def prefetch_next_line(
     code: Code, load: Load, line: Axis, at: Values, place: Expr, lines: int
 ) -> None:
-    """Prefetch the element at `place` in the run that lies so many `lines` ahead."""
+    """Prefetches the element at `place` in the slice that lies `lines` lines ahead."""
     sweep = tir.rewrite_calls(
         load, tir.POSITION, lambda x: tirx.min(place, Position.of(x).length - 1)
     )
@@ -94,7 +94,7 @@ def prefetch_next_line(
 def prefetch_streams(context: Context, root: Sequence[Expr], var: Expr, at: Expr) -> None:
     """Prefetch what lies ahead in the arrays that `root` reads in order along `var`.
 
-    The hardware follows a stream poorly between random accesses.
+    Hardware prefetch follows a stream poorly between random accesses.
     """
     # Twice as far, since indices are tested ahead of their use.
     ahead_bytes = 2 * context.machine.prefetch_bytes

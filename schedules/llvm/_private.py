@@ -1,6 +1,6 @@
 """Scatters into few destinations, where the order is free.
 
-The updates are cut into blocks that follow from the lengths. Each block has a table of its own, in
+The updates are cut into blocks that depend only on the lengths. Each block has its own table, in
 float64 for a sum of float32, and the tables are merged in order.
 """
 
@@ -37,10 +37,13 @@ from ._threads import Share, share_out, threads_if
 from ._updates import Updates
 
 _MOST_BLOCKS, _FEW_BLOCKS = 64, 8
-# Of a block, for each of the two. With fewer, its table costs more than a further thread gains.
+# The updates that a block needs per table row, to use up to `_MOST_BLOCKS` and `_FEW_BLOCKS`
+# blocks. With fewer, its table costs more than another thread gains.
 _UPDATES_PER_ROW = 256, 16
-_LONGEST_RUN = 512  # then the ids and the values take turns, and both stay prefetched
-_RUN = 64  # updates that are tested for having one destination, as sorted ids mostly do
+# Runs are cut at this length, so that reads of ids and values alternate and both stay prefetched.
+_LONGEST_RUN = 512
+# This many updates at a time are tested for sharing a destination, as sorted ids mostly do.
+_RUN_STEP = 64
 
 
 def applies(updates: Updates) -> Expr:
@@ -52,7 +55,7 @@ def applies(updates: Updates) -> Expr:
         return tir.FALSE
     if tir.dtype_of(stage.value) in ("float16", "bfloat16", "bool"):
         return tir.FALSE
-    # Rows that are written at random in the shared cache are better divided by their owners.
+    # For rows in a table beyond the private cache, the "owners" strategy is faster.
     largest = thresholds.private_cache_bytes if updates.tail else 2 * thresholds.sorted_table_bytes
     table_bytes, count = updates.row_count * size(updates.tail) * 8, size(updates.outer)
     return tir.all_of([table_bytes <= largest, count >= updates.row_count, count > tir.BLOCK_TERMS])
@@ -65,7 +68,7 @@ def scatter(updates: Updates) -> None:
     start = tir.constant(-0.0, dtype) if is_float_sum else tir.identity(stage.combiner, dtype)
     # An accumulation keeps one more column: a sum's count, or a mark that differs from `start`.
     is_counted, width = isinstance(stage, Accumulate), code.let("width", size(updates.tail))
-    # An extreme is its own mark, unless it equals `start`. That is rare, and is noted apart.
+    # A min or max needs no mark unless it equals `start`. That rare case sets a byte in `noted`.
     is_own_mark = is_counted and stage.combiner in ("min", "max") and not updates.tail
     pitch = width + int(is_counted and not is_own_mark)
     mark = tir.constant(1 if stage.combiner != "mul" else 0, dtype)
@@ -125,7 +128,7 @@ def scatter(updates: Updates) -> None:
 
 
 def first_winners(context: Context, step: Step) -> str | None:
-    """A table holds each destination's winner so far, and beside it the bits of its value."""
+    """The rule for an argmax or argmin. Tables hold each winner so far, and its value's bits."""
     if not isinstance(stage := step.stage, Winners):
         return None
     updates, code, (member,) = Updates.of(context, step), context.code, stage.axes
@@ -171,7 +174,7 @@ def first_winners(context: Context, step: Step) -> str | None:
 
 
 class _Tables:
-    """One for each block, with `pitch` cells for each row. No two share a cache line."""
+    """One table per block, with `pitch` cells per row. No two tables share a cache line."""
 
     def __init__(self, updates: Updates, pitch: Expr, dtype: str) -> None:
         context = self._context = updates.context
@@ -188,7 +191,7 @@ class _Tables:
         self.cells = code.array("tables", self._size << self._bits, dtype, "global")
 
     def flags(self) -> Buffer:
-        """A cleared byte for each cell of one table."""
+        """Allocates a zeroed byte for each cell of one table."""
         flags = self._context.code.array("flags", self._size, "int8", "global")
         self.clear(flags, i64(0), tir.constant(0, "int8"))
         return flags
@@ -201,7 +204,7 @@ class _Tables:
                 code.store(cells, base + line * LINE_BYTES + lane, value)
 
     def fill(self, body: Callable[[Expr, Expr, Expr], None]) -> None:
-        """`body` gets each table's first cell, and the range of its block's updates."""
+        """Calls `body` for each block, with its table's first cell and its range of updates."""
         code = self._context.code
 
         def block(number: Expr) -> None:
@@ -258,17 +261,18 @@ def _by_runs(
         is_same = tir.all_of(raw.equal(own) for raw, own in zip(raws, firsts, strict=True))
         run_end, going = code.cell("run_end", begin), code.cell("going", tir.TRUE)
         ends = (
-            tir.substitute(is_same, {member.var: run_end[0] + x}) for x in (_RUN - 1, _RUN // 2)
+            tir.substitute(is_same, {member.var: run_end[0] + x})
+            for x in (_RUN_STEP - 1, _RUN_STEP // 2)
         )
-        has_room = run_end[0] + _RUN <= tirx.min(last, begin + _LONGEST_RUN)
+        has_room = run_end[0] + _RUN_STEP <= tirx.min(last, begin + _LONGEST_RUN)
         with code.repeat_while(
             tir.guarded(tirx.all(going[0], has_room), tir.all_of(ends), tir.FALSE)
         ):
             start = code.let("start", run_end[0])
-            with code.unrolled("line", _RUN // INDEX_BLOCK) as line:
+            with code.unrolled("line", _RUN_STEP // INDEX_BLOCK) as line:
                 prefetch_streams(context, updates.parts, member.var, start + line * INDEX_BLOCK)
-            code.store(going, 0, holds_along(code, is_same, member, start, start + _RUN))
-            code.store(run_end, 0, start + i64(going[0]) * _RUN)
+            code.store(going, 0, holds_along(code, is_same, member, start, start + _RUN_STEP))
+            code.store(run_end, 0, start + i64(going[0]) * _RUN_STEP)
         run = code.once("run", run_end[0] - begin)
 
         def as_one() -> None:
@@ -280,6 +284,6 @@ def _by_runs(
                 if count:
                     count(target, run)
 
-        end = code.once("end", tirx.Select(run > 0, begin + run, tirx.min(begin + _RUN, last)))
+        end = code.once("end", tirx.Select(run > 0, begin + run, tirx.min(begin + _RUN_STEP, last)))
         code.branch(run > 0, as_one, partial(in_order, updates, begin, end))
         code.store(cursor, 0, end)

@@ -12,8 +12,8 @@ from ._threads import Share, share_out
 from ._totals import Totals
 from ._work import reduction_work
 
-# The loop of `_totals` repeats its indices a hundred times. With those of a bilinear sample, which
-# are longer than this, it would compile for half a minute.
+# The loop of `_totals` copies its index expressions a hundred times. With those of a bilinear
+# sample, which have more nodes than this, it would take half a minute to compile.
 _MOST_INDEX_NODES = 300
 
 
@@ -32,7 +32,7 @@ def reduce_groups(context: Context, step: Step) -> str | None:
 
 
 def reduce_rows(context: Context, step: Step) -> str | None:
-    """Each output alone, along its last reduced axis."""
+    """Reduces each output separately, with the inner loop along its last reduced axis."""
     if not isinstance(stage := step.stage, Reduce):
         return None
     code, fold = context.code, Fold.of(stage) if stage.over else None

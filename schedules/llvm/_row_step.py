@@ -1,4 +1,7 @@
-"""The CPU rule for an optimiser's step. Members are sorted, and a row's first does its work."""
+"""The CPU rule for an optimiser's step.
+
+Gradients are sorted by row. The thread that has a row's first gradient sums them and updates it.
+"""
 
 from dataclasses import dataclass
 
@@ -95,7 +98,7 @@ class _StepWriter:
         return total
 
     def _squares(self, total: Buffer) -> Expr:
-        """By partial sums side by side: a compiler may not reorder one long sum into vectors."""
+        """Returns the sum of squares of `total`, by partial sums so that LLVM can vectorise it."""
         code, width = self.context.code, self.stage.width
         lanes = min(_SQUARE_LANES, 1 << width.bit_length() - 1)
         partials = code.array("partials", lanes, tir.dtype_of(total))

@@ -42,7 +42,7 @@ def has_rows_of(unit_bytes: int, target: Load, width: Expr) -> Expr:
 class Row:
     """One row of work. Each of its cache lines prefetches the same line of a later row.
 
-    Prefetching whole rows instead would leave the core's queue of misses full and empty by turns.
+    Prefetching whole rows would alternately fill and drain the core's queue of cache misses.
     """
 
     context: Context
@@ -50,7 +50,8 @@ class Row:
     target: Load
     value: Expr
     upcoming: Upcoming
-    # Later rows that lie end to end. Their whole lines cover them, so their edges need no prefetch.
+    # Later rows of contiguous arrays. Neighbouring rows cover their edges, so only whole lines are
+    # prefetched.
     contiguous: Sequence[Load] = ()
 
     def within(self, values: Values) -> "Row":
@@ -90,7 +91,10 @@ class Row:
         self._by_lines(per_line, line, lambda _: line(self.column.extent - per_line))
 
     def stream(self, whole_lines: Expr = tir.FALSE) -> None:
-        """Store `value` non-temporally. The row's address and length are whole units, or lines."""
+        """Store `value` non-temporally.
+
+        The row's address and size are multiples of 16 bytes, or of a cache line if `whole_lines`.
+        """
         code, var = self.context.code, self.column.var
         unit = STREAM_UNIT_BYTES // analysis.item_bytes(self.target)
         per_line = max(self._per_line, unit)

@@ -39,7 +39,7 @@ def _parallel_loops(context: Context, step: Step) -> str | None:
         with points(context.code, stage.axes, share) as at:
             context.code.emit(skipping_false(fresh_copy(substitute(stage.body, at))))
 
-    # A few points may each have much to do, which shows in the size of what they read.
+    # A loop with few points may still do much work, so count the bytes that it reads too.
     own = [x.buffer for x in collect(stage.body, tirx.AllocBuffer)]
     read = [x for x in dict.fromkeys(x.source for x in loads(stage.body)) if not uses(own, x)]
     share_out(context, sum(map(total_bytes, read), size(stage.axes) * _LOOP_BODY_WORK), body)

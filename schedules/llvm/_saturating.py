@@ -15,18 +15,22 @@ from topi.tir import CallExpr, Expr, dtype_of, has_emulated_type, rewrite_calls,
 
 from ._polynomials import as_float, polynomial
 
-_NEAR = 1.0
-_ERF_IS_ONE = 4.0
+_NEAR_ZERO_LIMIT = 1.0
+_ERF_SATURATES_AT = 4.0
 
 
 def with_vector_erf_and_tanh(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = rewrite_calls(func.body, "tirx.erf", lambda call: _odd(call, math.erf, _erf_tail))
+    body = rewrite_calls(
+        func.body, "tirx.erf", lambda call: _odd_function(call, math.erf, _erf_tail)
+    )
     return func.with_body(
-        rewrite_calls(body, "tirx.tanh", lambda call: _odd(call, math.tanh, _tanh_tail))
+        rewrite_calls(body, "tirx.tanh", lambda call: _odd_function(call, math.tanh, _tanh_tail))
     )
 
 
-def _odd(call: CallExpr, function: Callable[[float], float], tail: Callable[[Expr], Expr]) -> Expr:
+def _odd_function(
+    call: CallExpr, function: Callable[[float], float], tail: Callable[[Expr], Expr]
+) -> Expr:
     if dtype_of(call) != "float32":
         return call
     if has_emulated_type(call):
@@ -34,7 +38,9 @@ def _odd(call: CallExpr, function: Callable[[float], float], tail: Callable[[Exp
     x, size, square = (variable(name, "float32") for name in ("x", "size", "square"))
     near, far = x * polynomial(_near_zero(function), square), 1 - tail(size)
     result = tirx.Select(
-        size > as_float(_NEAR), far * tirx.Select(x < as_float(0), as_float(-1), as_float(1)), near
+        size > as_float(_NEAR_ZERO_LIMIT),
+        far * tirx.Select(x < as_float(0), as_float(-1), as_float(1)),
+        near,
     )
     return tirx.Let(x, call.args[0], tirx.Let(size, tirx.abs(x), tirx.Let(square, x * x, result)))
 
@@ -43,7 +49,9 @@ def _erf_tail(size: Expr) -> Expr:
     past = variable("past", "float32")
     exponent = polynomial(_log_erfc(), past)
     return tirx.exp(
-        tirx.Let(past, tirx.min(size, as_float(_ERF_IS_ONE)) - as_float(_NEAR), exponent)
+        tirx.Let(
+            past, tirx.min(size, as_float(_ERF_SATURATES_AT)) - as_float(_NEAR_ZERO_LIMIT), exponent
+        )
     )
 
 
@@ -53,15 +61,18 @@ def _tanh_tail(size: Expr) -> Expr:
 
 @cache
 def _near_zero(function: Callable[[float], float]) -> list[float]:
-    return _fitted(lambda square: function(square**0.5) / square**0.5, _NEAR**2)
+    return _fitted(lambda square: function(square**0.5) / square**0.5, _NEAR_ZERO_LIMIT**2)
 
 
 @cache
 def _log_erfc() -> list[float]:
-    return _fitted(lambda past: math.log(math.erfc(past + _NEAR)), _ERF_IS_ONE - _NEAR)
+    return _fitted(
+        lambda past: math.log(math.erfc(past + _NEAR_ZERO_LIMIT)),
+        _ERF_SATURATES_AT - _NEAR_ZERO_LIMIT,
+    )
 
 
 def _fitted(function: Callable[[float], float], end: float) -> list[float]:
-    """The polynomial that meets `function` at Chebyshev's points between 0 and `end`."""
+    """Returns the coefficients that interpolate `function` at Chebyshev points in [0, `end`]."""
     series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), 8, [0, end])
     return list(series.convert(kind=np.polynomial.Polynomial).coef)

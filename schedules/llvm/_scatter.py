@@ -63,12 +63,16 @@ def apply_all(updates: Updates) -> None:
     elif len(updates.private) == len(stage.axes) and not tir.positions(stage.parts()):
         _conflict_free(updates)
     elif _spill.is_needed(updates) and not updates.after:
-        _accurately(updates)
+        _sum_accurately(updates)
     else:
-        run_first(updates, [Strategy("short lines", _has_short_lines, _by_short_lines)], _divided)
+        run_first(
+            updates,
+            [Strategy("short lines", _has_short_lines, _by_short_lines)],
+            _in_parallel_if_worthwhile,
+        )
 
 
-def _divided(updates: Updates) -> None:
+def _in_parallel_if_worthwhile(updates: Updates) -> None:
     threads_if(
         updates.context.code,
         _is_worth_dividing(updates),
@@ -89,8 +93,8 @@ def _by_short_lines(updates: Updates) -> None:
     share_out(updates.context, updates.work, body)
 
 
-def _accurately(updates: Updates) -> None:
-    """A float32 total, whose error must not grow with a destination's count of updates."""
+def _sum_accurately(updates: Updates) -> None:
+    """Sums a float32 total by sorting or spills, so that error does not grow with the updates."""
 
     def sorts(updates: Updates) -> Expr:
         return tir.any_of(
@@ -129,7 +133,8 @@ def run_first(
 def _is_worth_dividing(updates: Updates) -> Expr:
     context = updates.context
     tables = indexed_loads([updates.stage.target, updates.stage.value])
-    # Every owner handles every element, so one thread that prefetches is faster within the caches.
+    # With "owners", every thread handles every single-element update. So within the caches, one
+    # thread that prefetches is faster.
     uncached = tir.any_of(
         total_bytes(x.source) > context.thresholds.sorted_table_bytes for x in tables
     )
@@ -161,7 +166,7 @@ _STRATEGIES = (
 
 
 def _conflict_free(updates: Updates) -> None:
-    """Updates that use no index and never collide can be divided anywhere."""
+    """Applies updates that use no index and never collide, so threads can divide them anywhere."""
     code, run = updates.context.code, updates.outer[-1]
 
     def body(share: Share) -> None:

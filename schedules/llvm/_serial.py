@@ -27,7 +27,7 @@ def every_in_order(updates: Updates, axes: Axes, given: Values) -> None:
 
 
 def in_order(updates: Updates, first: Expr, last: Expr, at: Values | None = None) -> None:
-    """A range of the last axis that chooses updates."""
+    """Applies the updates from `first` to `last` along the last axis of `updates.outer`."""
     code, run, at = updates.context.code, updates.outer[-1], at or {}
     done = first if updates.tail else _unrolled_elements(updates, run, at, first, last)
     with code.between("update", done, last) as step:
@@ -66,7 +66,7 @@ def _unrolled_elements(updates: Updates, run: Axis, at: Values, first: Expr, las
 
 
 def _prefetch_targets(updates: Updates, run: Axis, at: Values, start: Expr) -> None:
-    """Later destinations; or where each line of updates has a small slice, the next slice."""
+    """Prefetches later destinations, or the next slice if each line writes to a small slice."""
     context, code = updates.context, updates.context.code
     targets, lead = indexed_loads([updates.stage.target]), updates.outer[:-1]
 
@@ -90,7 +90,7 @@ def _prefetch_targets(updates: Updates, run: Axis, at: Values, start: Expr) -> N
 def _block_of_places(
     code: Code, parts: tuple[Load, Expr], var: Var, start: Expr
 ) -> list[tuple[Load, Expr]]:
-    """Each update's target and guard. Indices that take arithmetic are computed as vectors."""
+    """Returns each target and guard of a block. Indices that need arithmetic use vectors."""
     place = tir.variable("place")
 
     def staged(index: Position) -> Expr:
@@ -108,7 +108,10 @@ def _block_of_places(
 
 
 def _block_of_values(code: Code, value: Expr, var: Var, start: Expr) -> list[Expr]:
-    """float16 is widened as one vector: on x86, each scalar conversion waits for the one before."""
+    """Returns the values of a block of updates.
+
+    float16 is widened as one vector: on x86, each scalar conversion waits for the one before.
+    """
     if (
         tir.positions(value)
         or tir.dtype_of(value) != "float32"

@@ -19,15 +19,15 @@ from ._prefetch import Upcoming, indexed_loads, rows_ahead
 from ._threads import WHOLE, Share
 from ._work import beyond_cache
 
-SHORT_LINE = 32  # elements. A longer line repays the test of its indices in vectors
-_TILE_LINES = 64  # so many short lines stay in the first-level cache
+SHORT_LINE = 32  # elements; in a longer line, range-checking the indices in vectors pays off
+_TILE_LINES = 64  # this many short lines stay in the first-level cache
 _SPARSE_LINE_BYTES = 128
 
 
 def short_rows(
     context: Context, stage: Map, outer: Axes, tail: Axes, share: Share, limit: int
 ) -> None:
-    """Rows of fewer than `limit` elements, each as two vectors that may overlap."""
+    """Gathers rows of fewer than `limit` elements, each as two vectors that may overlap."""
     code, run, column = context.code, outer[-1], tail[-1]
     tables, far = indexed_loads([stage.value]), share is not WHOLE
     ahead = rows_ahead(context.machine, size(tail) * item_bytes(stage.target), far)
@@ -57,13 +57,13 @@ def short_rows(
 def short_lines(
     context: Context, axes: Axes, parts: Sequence[Expr], apply: Callable[..., None], share: Share
 ) -> None:
-    """Lines of single elements, which are independent of each other.
+    """Loops over short, independent lines of single elements.
 
     In a tile of lines, the long axis becomes the inner loop. `apply` gets `parts` at each point.
     """
     code, (*lead, line, column) = context.code, axes
     is_shared = not uses([index.raw for index in positions(parts)], line.var)
-    # The hardware cannot follow the passes over a tile whose lines lie far apart.
+    # Hardware prefetch cannot follow the passes over a tile whose lines lie far apart.
     tables, lines = indexed_loads(parts), size((*lead, line))
     is_sparse = any_of(total_bytes(x.source) >= lines * _SPARSE_LINE_BYTES for x in tables)
     has_places = is_shared and not any(index.drops for index in positions(parts))

@@ -8,10 +8,10 @@ from topi.tir import CallExpr, Expr, constant, rewrite_calls
 
 from ._polynomials import Bindings, as_float, is_plain_float32, polynomial
 
-_TURNS_PER_RADIAN, _BITS = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF2, 205
+_TURNS_PER_RADIAN, _FRACTION_BITS = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF2, 205
 _PIECE_BITS = 29  # so that a piece's product with a float32 is exact in a float64
 _PIECES = [
-    (_TURNS_PER_RADIAN >> shift & (1 << _PIECE_BITS) - 1) * 2.0 ** (shift - _BITS)
+    (_TURNS_PER_RADIAN >> shift & (1 << _PIECE_BITS) - 1) * 2.0 ** (shift - _FRACTION_BITS)
     for shift in reversed(range(0, _TURNS_PER_RADIAN.bit_length(), _PIECE_BITS))
 ]
 _HALF = constant(0.5, "float64")
@@ -24,7 +24,10 @@ def with_vector_sines(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _sine(call: CallExpr, ahead: float) -> Expr:
-    """Whole turns are dropped from each exact product, so an argument may have any size."""
+    """Returns the sine of the argument plus `ahead` turns.
+
+    Range reduction drops whole turns from each exact product, so the argument may have any size.
+    """
     if not is_plain_float32(call):
         return call
     let, turns = Bindings(), constant(ahead, "float64")
@@ -37,7 +40,7 @@ def _sine(call: CallExpr, ahead: float) -> Expr:
     is_even = tirx.floor(nearest * _HALF).equal(nearest * _HALF)
     factor = tirx.Select(is_even, constant(pi, "float64"), constant(-pi, "float64"))
     angle = ((halves - nearest) * factor).astype("float32")
-    # A small argument is its own angle, which keeps the sign of a zero.
+    # A small argument skips range reduction, which keeps the sign of a zero.
     angle = let("angle", angle if ahead else tirx.Select(tirx.abs(x) < as_float(1), x, angle))
     square = let("square", angle * angle)
     return let.around(angle * (square * polynomial(_SERIES, square) + 1))

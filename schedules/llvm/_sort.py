@@ -17,9 +17,9 @@ from ._loops import runs
 from ._machine import Context
 from ._threads import Share, share_out, threads_if
 
-ENTRY_BITS = 63  # an entry holds a key above a point's number, and is never negative
+ENTRY_BITS = 63  # a non-negative entry: a key in the high bits, a point's number in the low
 _DIGIT_BITS = 3, 11  # a wider digit writes to more cache lines than a core keeps
-_MOST_BLOCKS = 32  # of entries, each counted and placed by one thread
+_MOST_BLOCKS = 32  # each block of entries is counted and placed by one thread
 _ENTRY_WORK = 16
 _PADDING = 8  # keeps the blocks' counters in different cache lines and sets
 
@@ -41,12 +41,12 @@ class Sorted:
         return self.entries[self.base + rank] & ((i64(1) << self.point_bits) - 1)
 
     def lower_bound(self, key: Expr) -> Expr:
-        """How many entries have a smaller key."""
+        """Returns how many entries have a smaller key."""
         return self.code.bisect(0, self.count, lambda rank: self.key(rank) < key)
 
 
 def largest_key(count: Expr) -> Expr:
-    """The largest key that fits an entry beside the number of one of `count` points."""
+    """Returns the largest key that fits in an entry when there are `count` points."""
     return i64((1 << ENTRY_BITS) - 1) >> bit_length(count)
 
 
@@ -89,14 +89,14 @@ def _is_ascending(code: Code, entries: Buffer, count: Expr) -> Expr:
 
 
 def _radix_passes(context: Context, items: Sorted, base: Buffer, largest: Expr) -> None:
-    """Each pass moves the entries to the other half of their array, which `base` then names."""
+    """Sorts by digits. Each pass moves the entries to the array's other half, updating `base`."""
     code, entries, count = context.code, items.entries, items.count
     least = max(context.thresholds.parallel_work // _ENTRY_WORK, 2)  # entries in a block
     block_bits = bit_length(tirx.min(tirx.truncdiv(count, least), _MOST_BLOCKS) >> 1)
     block_bits = code.let("block_bits", block_bits)
     blocks, key_bits = i64(1) << block_bits, code.let("key_bits", bit_length(largest | 1))
     narrowest, widest = _DIGIT_BITS
-    # A block has a few entries for each digit, or its counters would cost more than they do.
+    # A block needs a few entries per digit value, or its counters cost more than its entries.
     widest_here = tirx.max(tirx.min(bit_length(count >> block_bits) - 2, widest), narrowest)
     passes = code.let("passes", tirx.truncdiv(key_bits - 1, widest_here) + 1)
     digit_bits = code.let("digit_bits", tirx.truncdiv(key_bits - 1, passes) + 1)

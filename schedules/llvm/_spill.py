@@ -17,11 +17,10 @@ from ..analysis import Values, bind_values, count, offset_of, size, stride
 from ._intrinsics import bit_length, capped, keep_rolled, likely, shift_down
 from ._updates import Updates
 
-_COUNT_BITS = (
-    tir.BLOCK_TERMS.bit_length() - 1
-)  # of a destination's state; those above hold its slot
+# The low bits of a destination's state count its updates. The bits above hold its slot.
+_COUNT_BITS = tir.BLOCK_TERMS.bit_length() - 1
 _STATES_PER_TERM = 4
-_MOST_SHIFT = 5  # the rows whose states share a cache line then have one owner
+_MAX_STATE_SHIFT = 5  # up to this, rows whose states share a cache line have one owner
 
 
 def is_needed(updates: Updates) -> bool:
@@ -31,24 +30,29 @@ def is_needed(updates: Updates) -> bool:
 
 
 def pays(updates: Updates) -> Expr:
-    """Whether there are few counters to clear, beside the elements that are added."""
+    """Whether the counters to clear are few, compared with the elements that are added."""
     destination = updates.stage.target.source
     if not updates.context.memory.is_compact(destination):
         return tir.FALSE
-    return count(destination) >> _shift(updates) <= size(updates.stage.axes) * _STATES_PER_TERM
+    return (
+        count(destination) >> _state_shift(updates) <= size(updates.stage.axes) * _STATES_PER_TERM
+    )
 
 
 @contextmanager
 def spilling(updates: Updates) -> Iterator[Updates]:
-    """One thread must make all the updates of each of its rows."""
+    """Yields `updates` with spilling added, and adds the spilt totals back afterwards.
+
+    All the updates of a row must be made by one thread.
+    """
     code, target, tail = updates.context.code, updates.stage.target, updates.tail
     destination, width = target.source, code.let("width", size(tail))
     slots = code.let("slots", shift_down(size(updates.outer), tir.BLOCK_TERMS))
-    shift = code.let("shift", _shift(updates))
+    shift = code.let("shift", _state_shift(updates))
     rows = capped(count(destination) >> shift, size(updates.stage.axes) * _STATES_PER_TERM)
     states = code.array("states", rows + 1, "int64", "global")
     spilt = code.array("spilt", slots * width, "float64", "global")
-    starts = code.array("starts", slots, "int64", "global")  # of each slot's destination
+    starts = code.array("starts", slots, "int64", "global")  # each slot's destination offset
     claimed = code.cell("claimed", i64(0))
     with code.loop("row", count(states)) as row:
         code.store(states, row, i64(0))
@@ -84,10 +88,15 @@ def spilling(updates: Updates) -> Iterator[Updates]:
         code.store(destination, place, total.astype("float32"))
 
 
-def _shift(updates: Updates) -> Expr:
-    """Dense rows start at least a width apart, so a shift numbers them without a division."""
+def _state_shift(updates: Updates) -> Expr:
+    """Returns the right shift from a row's offset to the index of its state.
+
+    Dense rows start at least a width apart, so a shift numbers them without a division.
+    """
     return tir.guarded(
-        _has_dense_rows(updates), tirx.min(bit_length(size(updates.tail)) - 1, _MOST_SHIFT), i64(0)
+        _has_dense_rows(updates),
+        tirx.min(bit_length(size(updates.tail)) - 1, _MAX_STATE_SHIFT),
+        i64(0),
     )
 
 

@@ -13,8 +13,8 @@ from ._intrinsics import keep_rolled, shift_down
 from ._machine import LINE_BYTES, Context
 
 SHARES = 1024  # work is divided into this many parts, enough for any core count
-_CHUNKS = 8  # of a thread's fair share
-_REGIONS = 8  # of the work, each with its own count of the shares that have been claimed
+_CHUNKS_PER_THREAD = 8  # a thread claims its fair share of the work in this many chunks
+_REGIONS = 8  # each region of the work has its own count of claimed shares
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ def threads(code: Code) -> Iterator[Share]:
 
 
 def in_chunks(code: Code, body: Callable[[Share], None]) -> None:
-    """Threads claim the work in chunks, so one that starts late or runs slowly does less.
+    """Runs `body` on chunks that threads claim, so one that starts late or runs slowly does less.
 
-    Each starts in the region of its fair share, which its caches may hold from the last call.
+    A thread starts in the region of its fair share, which its caches may hold from the last call.
     """
     width, pitch = SHARES // _REGIONS, LINE_BYTES // 8
     claimed = code.array("claimed", _REGIONS * pitch, "int64")
@@ -58,7 +58,10 @@ def in_chunks(code: Code, body: Callable[[Share], None]) -> None:
         code.store(claimed, region * pitch, i64(region * width))
     with threads(code) as fair, code.loop("turn", _REGIONS) as turn:
         keep_rolled(code)
-        chunk = code.let("chunk", shift_down(fair.last - fair.first + (_CHUNKS - 1), _CHUNKS))
+        chunk = code.let(
+            "chunk",
+            shift_down(fair.last - fair.first + (_CHUNKS_PER_THREAD - 1), _CHUNKS_PER_THREAD),
+        )
         own = code.once("region", shift_down(fair.first, width) + turn & _REGIONS - 1)
         counter, end = tirx.address_of(claimed[own * pitch]), (own + 1) * width
         claim = tirx.call_extern("int64", "takeput_claim", counter, chunk)
@@ -78,7 +81,7 @@ def share_out(context: Context, work: Expr, body: Callable[[Share], None]) -> No
 def threads_if(
     code: Code, condition: Expr, parallel: Callable[[], None], serial: Callable[[], None]
 ) -> None:
-    """Each side becomes a function of its own.
+    """Runs `parallel` if `condition` holds, or else `serial`. Each becomes a separate function.
 
     TVM weights every loop and every then-branch as a million to one. Beside such neighbours, LLVM
     would take the serial loops for cold code and spill their registers.
@@ -87,7 +90,7 @@ def threads_if(
     def outlined() -> None:
         with code.attribute("compute_scope", tvm.ir.StringImm("serial")):
             serial()
-        # Any statement will do: TVM leaves its debug location inside the function that just ended.
+        # TVM leaves its debug location in the function that just ended. Any statement resets it.
         code.evaluate(tirx.call_llvm_intrin("void", "llvm.donothing"))
 
     code.branch(condition, parallel, outlined)

@@ -25,7 +25,7 @@ Vectors = list[tuple[Expr, int]]  # each one's first column and length
 
 
 class Tile:
-    """Some `vectors` of columns. In expressions, `total` stands for a column's total."""
+    """Running totals for some `vectors` of columns. In expressions, `total` stands for one."""
 
     def __init__(self, code: Code, column: Var, total: Var, vectors: Vectors) -> None:
         self._code, self._column, self._total, self.vectors = code, column, total, vectors
@@ -33,7 +33,7 @@ class Tile:
         self._totals = [code.array("totals", length, tir.dtype_of(total)) for _, length in vectors]
 
     def in_vector(self, value: Expr, start: Expr, length: int, lane: Expr) -> Expr:
-        """`value`, in the best form for the columns `start + lane`."""
+        """Returns `value` for the columns `start + lane`. A subclass may simplify it."""
         return value
 
     def store(self, value: Expr, target: Load | None = None) -> None:
@@ -45,7 +45,10 @@ class Tile:
                 store_at(self._code, into, self.in_vector(value, start, length, lane), here)
 
     def finish(self, value: Expr, target: Load, streams: Expr) -> None:
-        """Store `value` in `target`, non-temporally where `streams`: its rows are whole lines."""
+        """Store `value` in `target`, non-temporally where `streams` holds.
+
+        `streams` implies that the target's rows are whole cache lines.
+        """
         code = self._code
 
         def streamed() -> None:
@@ -61,7 +64,7 @@ class Tile:
 
     @contextmanager
     def in_blocks(self, first: Expr, last: Expr, joined: Buffer) -> Iterator[tuple[Expr, Expr]]:
-        """Divides a range of terms that the block sums. A long one's blocks join in `joined`."""
+        """Yields a range of terms in blocks for the caller to sum, and joins them in `joined`."""
         code, dtype, wide = self._code, tir.dtype_of(self._total), tir.dtype_of(joined)
         with code.loop(
             "block", shift_down(last - first + (tir.BLOCK_TERMS - 1), tir.BLOCK_TERMS)

@@ -1,8 +1,8 @@
 """The CPU's one loop for gather-reduce: bags, segments, sorted scatters and a model's columns.
 
 A tile of a group's row stays in registers while its members stream past. Short groups come first,
-in a loop that has nothing else to do. A long one is summed in blocks. A hub is also cut into parts,
-and a part that spans several threads' shares is divided by its columns.
+in a loop that has nothing else to do. A long group is summed in blocks. A very long one is also cut
+into parts, and a part that spans several threads' shares is divided by its columns.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,7 +33,7 @@ from ._work import ELEMENT_WORK, MISS_WORK, beyond_cache, element_work, reductio
 
 T = TypeVar("T", bound="Totals")
 _SPLIT_BYTES = 128  # the least part of a row that is worth reading on its own
-_FEW_GROUPS = 32  # so few would balance poorly, so they are divided as long ones are
+_FEW_GROUPS = 32  # this few groups would balance poorly, so they are all divided as long ones
 
 
 class _GroupPart(NamedTuple):
@@ -42,8 +42,8 @@ class _GroupPart(NamedTuple):
     at: Values
     members: tuple[Expr, Expr]
     columns: tuple[Expr, Expr]
-    is_whole: Expr  # whether those are all of its members
-    kept: Load  # where its totals go otherwise
+    is_whole: Expr  # whether `members` covers the whole group
+    kept: Load  # where the totals go if it does not
 
 
 @dataclass
@@ -56,7 +56,10 @@ class Totals:
 
     @classmethod
     def of(cls: type[T], context: Context, fold: Fold | None) -> T | None:
-        """None unless it has members, or neighbouring columns read neighbouring elements."""
+        """Returns the loop for `fold`, or None if it does not apply.
+
+        It needs members that offsets or indices select, or else columns that are contiguous.
+        """
         if not fold or not (stage := fold.stage).axes or not stage.over:
             return None
         choosers = [size(stage.over), *(index.raw for index in tir.positions(stage.value))]
@@ -80,11 +83,11 @@ class Totals:
 
     @property
     def unit(self) -> int:
-        """The columns of a piece."""
+        """The number of columns in a piece, the unit by which threads divide a row."""
         return _SPLIT_BYTES // analysis.item_bytes(self.stage.target)
 
     def run(self, has_threads: bool = False) -> None:
-        """`has_threads` is for a caller that has already found the work large."""
+        """Writes the loops. `has_threads` skips the test of whether the work pays for threads."""
         context, code, row = self.context, self.context.code, (*self.heads, self.column)
         divide = (
             partial(in_chunks, code) if has_threads else partial(share_out, context, self._work)
@@ -94,7 +97,7 @@ class Totals:
         divide(partial(self._short_groups, has_long))
         with code.when(has_long[0] != 0):
             parts = code.array("parts", slots * size(row), _stored_as(self.stage.total), "global")
-            # A hub's first slot names it. Its other parts follow.
+            # A group that is cut into parts has consecutive slots. The first holds its number.
             owners = code.array("owners", slots, "int64", "global")
             slots = code.once("slots", slots)
             with code.loop("slot", slots) as slot:
@@ -289,7 +292,7 @@ class Totals:
         return widest_tile(self.context.machine, self.stage.total) if is_dense else NARROW_TILE
 
     def _total_along(self, at: Values, initial: Expr, first: Expr, last: Expr) -> Expr:
-        """Of a row of one element."""
+        """Returns the total of members `first` to `last`, for a row of one element."""
         code, fold, (member,) = self.context.code, self.fold, self.stage.over
         total = code.cell("total", initial.astype(wide_type(fold)))
         term = tir.substitute(fold.term, at | {self.column.var: i64(0)})
@@ -314,7 +317,7 @@ class Totals:
             store_at(code, stage.target, fold.finished(stage.finish, total[0]), here)
 
     def _later_in_order(self, at: Values, ahead: Expr) -> list[Load]:
-        """A later member's row, where rows lie in order. The hardware follows those poorly."""
+        """Returns a later member's contiguous rows, which hardware prefetch follows poorly."""
         if self.groups.start is None:
             return []
         (member,), start = self.stage.over, tir.substitute(self.groups.start, at)
@@ -328,7 +331,7 @@ class Totals:
         return list(tir.substitute(in_rows, at | {member.var: later}))
 
     def _prefetch_old_row(self, tile: Tile, at: Values, group: Expr, share: Share) -> None:
-        """A sorted scatter starts each total from a destination that it has not yet met."""
+        """Prefetches a later group's destination, from which a sorted scatter starts its total."""
         if (
             share is not WHOLE
             and analysis.loads(self.stage.initial)
@@ -350,7 +353,7 @@ class Totals:
 
     @property
     def _streams(self) -> Expr:
-        """A large result would push the gathered rows out of the shared cache."""
+        """Whether to use non-temporal stores, so that a large result evicts no gathered rows."""
         target = self.stage.target
         is_in_rows = tir.is_constant(
             analysis.stride(target, self.column.var), 1
@@ -367,5 +370,5 @@ def _is_dense_along(stage: Reduce, column: Axis) -> bool:
 
 
 def _stored_as(total: Expr) -> str:
-    """TVM would widen a scratch array of bfloat16 under our addresses."""
+    """Returns the type of scratch for `total`. TVM would widen bfloat16, breaking our addresses."""
     return "float32" if tir.dtype_of(total) == "bfloat16" else tir.dtype_of(total)

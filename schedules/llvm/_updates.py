@@ -28,11 +28,12 @@ class Updates:
     outer: Axes  # these choose an update
     tail: Axes  # these run along its row
     private: Axes  # updates that differ on one of these never write the same element
-    row_number: Expr  # of an update's destination
+    row_number: Expr  # the row that an update writes to
     row_count: Expr
     target_in_row: Callable[[Expr], Load]
-    after: Callable[[Load], None] | None = None  # is given each update's target, once it is applied
-    # Is given each element's target and value, in place of combining them. It also reads `streams`.
+    after: Callable[[Load], None] | None = None  # called with each target after its update
+    # If set, `instead` is called with each element's target and value, in place of combining them.
+    # `streams` lists what else it reads, for prefetching.
     instead: Callable[[Load, Expr], None] | None = None
     streams: tuple[Expr, ...] = ()
 
@@ -64,7 +65,7 @@ class Updates:
 
     @property
     def sources(self) -> list[Load]:
-        """What the updates read by an index, or in rows, which a thread skips through."""
+        """The loads to prefetch for a thread that skips updates: indexed ones, and whole rows."""
         gathered = indexed_loads([self.stage.value])
         if not self.tail:
             return gathered
@@ -76,7 +77,7 @@ class Updates:
 
     @property
     def scalars(self) -> list[Load]:
-        """What each update reads once: a weight, or the index of a row that it gathers."""
+        """The loads that an update makes once: a weight, or the index of a row that it gathers."""
         own = (
             load for load in analysis.loads(self.stage.value) if tir.uses(load, self.outer[-1].var)
         )
@@ -88,7 +89,7 @@ class Updates:
         return self.stage.target, self.stage.value, self.stage.guard
 
     def bound(self, at: Values) -> tuple[Load, Expr, Expr]:
-        """The target, value and guard of one update. An invalid index sets the flag."""
+        """Returns the target, value and guard of one update. An invalid index sets the flag."""
         here = tir.substitute(self.parts, at)
         target, value, guard = bind_likely_positions(self.context.code, here, self.context.flag)
         return target, value, guard
@@ -113,7 +114,7 @@ class Updates:
         return self.stage.finish(total, count) if isinstance(self.stage, Accumulate) else total
 
     def combined(self, old: Expr, new: Expr) -> Expr:
-        """A destination after one update. Where the stage accumulates, it must be the only one."""
+        """Returns a destination after one update, its only one if the stage accumulates."""
         return self.finish(self.added(self.initial(old), new), i64(1))
 
     def apply(

@@ -21,7 +21,7 @@ _WORD_BITS = 64
 
 
 def applies(updates: Updates) -> Expr:
-    """Whether clearing a bit for each destination row costs little beside the updates."""
+    """Whether rows are replaced, and a bit for each destination row is cheap to clear."""
     if updates.stage.combiner != "update" or len(updates.outer) != 1 or not updates.tail:
         return tir.FALSE
     return updates.row_count <= updates.outer[0].extent * updates.row_bytes
@@ -29,7 +29,7 @@ def applies(updates: Updates) -> Expr:
 
 def scatter(updates: Updates) -> None:
     code, stage, (run,) = updates.context.code, updates.stage, updates.outer
-    winners, first = _find(updates)
+    winners, first = _last_updates(updates)
     streams = code.let("streams", _streams(updates, run.extent - first))
     ahead = code.let("ahead", rows_ahead(updates.context.machine, updates.row_bytes))
 
@@ -57,8 +57,8 @@ def scatter(updates: Updates) -> None:
     in_chunks(code, body)
 
 
-def _find(updates: Updates) -> tuple[Buffer, Expr]:
-    """The last update of each row, in order, in an array from some place to its end."""
+def _last_updates(updates: Updates) -> tuple[Buffer, Expr]:
+    """Returns an array that ends with each row's last update, in order, and where those start."""
     context, stage, (run,) = updates.context, updates.stage, updates.outer
     code, words = context.code, shift_down(updates.row_count + (_WORD_BITS - 1), _WORD_BITS)
     seen = code.array("seen", words, "uint64", "global")
@@ -80,7 +80,7 @@ def _find(updates: Updates) -> tuple[Buffer, Expr]:
 
 
 def _streams(updates: Updates, rows: Expr) -> Expr:
-    """Whether so many rows are replaced that reading their old lines would be a waste."""
+    """Whether enough rows are replaced for non-temporal stores, which do not read the old lines."""
     target, context = updates.stage.target, updates.context
     if len(updates.tail) != 1 or not tir.is_constant(stride(target, updates.tail[0].var), 1):
         return tir.FALSE
