@@ -29,7 +29,7 @@ __device__ __forceinline__ int64_t takeput_arrive(int64_t* counter) {{
   return earlier;
 }}
 """
-_FRESH = """
+_VOLATILE_LOAD = """
 template <typename T> __device__ __forceinline__ T takeput_fresh(T* at) { return *(volatile T*)at; }
 """
 _SHUFFLE = """
@@ -49,8 +49,8 @@ __device__ __forceinline__ void takeput_add_float(T* to, decltype(T()) value) {
   atomicAdd(to, value);
 }
 """
-# A float32 atomic flushes subnormals. That cannot show beside a term of 2^-100 or more, so only
-# smaller terms take the long way. sm_90 adds four lanes at once.
+# A float32 atomic flushes subnormals. That cannot show beside a term of 2^-100 or more. Smaller
+# terms, and a zero added to a subnormal, use compare-and-swap. sm_90 adds four lanes at once.
 _FLOAT32_ADD = """
 template <int LANES> __device__ __forceinline__ void takeput_add_lanes(float* to, float* values) {
   bool is_exact = true, has_zero = false;
@@ -121,12 +121,15 @@ __device__ __forceinline__ float takeput_{name}_rn(float first, float second) {{
 
 
 def supports(target: Load) -> bool:
-    """A byte could only be swapped with its neighbours, which may not be the tensor's."""
+    """Whether `target` can be updated atomically.
+
+    A single byte could only be swapped with its neighbours, which may lie outside the tensor.
+    """
     return item_bytes(target) > 1
 
 
 def fetch_add(counter: Load, amount: Expr) -> Expr:
-    """The value of an int64 counter before the addition."""
+    """Adds to an int64 counter atomically, and returns its value before the addition."""
     pointer = tirx.address_of(counter)
     return cuda_func_call(
         "takeput_fetch_add", pointer, amount, source_code=_FETCH_ADD, return_type="int64"
@@ -134,33 +137,33 @@ def fetch_add(counter: Load, amount: Expr) -> Expr:
 
 
 def arrive(counter: Load) -> Expr:
-    """How many threads came to a counter before this one, which now sees what they wrote."""
+    """Counts this thread in, and returns how many arrived before it. It then sees their writes."""
     pointer = tirx.address_of(counter)
     return cuda_func_call("takeput_arrive", pointer, source_code=_ARRIVE, return_type="int64")
 
 
 def fresh(load: Load) -> Expr:
-    """A load of what another thread of this kernel may have written."""
+    """Returns a volatile load, for a value that another thread of this kernel may have written."""
     pointer, dtype = tirx.address_of(load), dtype_of(load)
-    return cuda_func_call("takeput_fresh", pointer, source_code=_FRESH, return_type=dtype)
+    return cuda_func_call("takeput_fresh", pointer, source_code=_VOLATILE_LOAD, return_type=dtype)
 
 
 def shuffle_down(value: Expr, lanes: Expr | int) -> Expr:
-    """The value of the thread so many lanes up. The whole warp must ask."""
+    """Returns `value` from the thread `lanes` lanes higher. The whole warp must call this."""
     return cuda_func_call(
         "takeput_shuffle_down", value, lanes, source_code=_SHUFFLE, return_type=dtype_of(value)
     )
 
 
 def broadcast(value: Expr, team: int) -> Expr:
-    """The value of the first of each `team` neighbouring threads. The whole warp must ask."""
+    """Returns `value` from the first of each `team` threads. The whole warp must call this."""
     return cuda_func_call(
         "takeput_broadcast", value, team, source_code=_BROADCAST, return_type=dtype_of(value)
     )
 
 
 def add_float32(code: Code, target: Load, values: list[Expr]) -> None:
-    """Adds one value, or four from a `target` that is aligned to 16 bytes."""
+    """Atomically adds one value to `target`, or four if `target` is aligned to 16 bytes."""
     arguments = tirx.address_of(target), len(values), *values
     code.evaluate(cuda_func_call("takeput_add_float32", *arguments, source_code=_FLOAT32_ADD))
 
@@ -197,10 +200,10 @@ def exact_step(combiner: str, old: Expr, new: Expr) -> Expr:
 
 
 def rounded(value: Expr) -> Expr:
-    """`value`, rounded as IEEE 754 says.
+    """Returns `value` with its arithmetic replaced by calls that round as IEEE 754 says.
 
     Plain `tvm.compile` uses fast math, which fuses products into sums, flushes subnormals and
-    divides approximately. It leaves these spellings alone.
+    divides approximately. It leaves these calls alone.
     """
 
     def exact(node: Binary) -> Expr:

@@ -16,7 +16,8 @@ from ._device import Device
 from ._notes import NOTE_WORDS, Notes
 
 _INDEX_BYTES = 8
-_CHEAP_FRACTION = 4  # indices this many times smaller than the work are worth reading twice
+# Indices this many times smaller than the work are worth reading twice.
+_MIN_WORK_TO_INDEX_RATIO = 4
 
 
 class Checker:
@@ -32,7 +33,7 @@ class Checker:
         self._code, self._failed, self._is_shared = code, failed, bool(shared)
         self._notes, self._mailbox, self._is_early = shared, i64(0), TRUE if keep_output else FALSE
         if self._noted and not shared:
-            applies = any_of(map(_applies, self._noted))
+            applies = any_of(map(_can_fail, self._noted))
             length = guarded(applies, i64(NOTE_WORDS), i64(0))
             words = code.array("notes", length, "int64", "global")
             self._notes = Notes(words, code.cell("in_use", i64(0)))
@@ -61,7 +62,7 @@ class Checker:
         return replace(self._notes.unless_flagged(self._device), row_checks=row_checks)
 
     def finish(self) -> None:
-        """Raises the first failure, unless a graph of the model or of CUDA does that later."""
+        """Raises the first failure, unless a model or a captured CUDA graph defers that."""
         if not (notes := self._notes):
             return
         if self._is_shared:
@@ -73,9 +74,9 @@ class Checker:
     def _make(self, checks: list[Check]) -> None:
         code, notes = self._code, self._notes
         for check in checks:
-            first = any_of([check.make_first, tirx.all(self._is_early, _applies(check))])
+            first = any_of([check.make_first, tirx.all(self._is_early, _can_fail(check))])
             if _is_on_host(check):
-                with code.when(_applies(check)):
+                with code.when(_can_fail(check)):
                     report(code, self._failed, check)
             elif notes and not is_constant(first, 0):
                 with code.when(tirx.all(first, self._device.is_live)):
@@ -88,7 +89,7 @@ class Checker:
     def _describe(self) -> None:
         for check in self._noted:
             assert self._notes
-            with self._code.when(tirx.all(_applies(check), self._notes.in_use[0] != 0)):
+            with self._code.when(tirx.all(_can_fail(check), self._notes.in_use[0] != 0)):
                 self._notes.describe(self._device, check, self._mailbox)
 
 
@@ -97,7 +98,7 @@ class _RowCheck(Check):
 
 
 def with_row_checks(step: Step) -> Step:
-    """Saves a launch for each such condition."""
+    """Moves the checks on a reduction's offsets into its kernel, which saves a launch for each."""
     stage = step.stage
     if not isinstance(stage, Reduce):
         return step
@@ -109,7 +110,7 @@ def with_row_checks(step: Step) -> Step:
         and check.axes
         and all(uses(rows, x.var) for x in check.axes)
     ]
-    # The test of an index follows the offsets, so it needs them tested already.
+    # The check of an index reads through the offsets, so they must be checked before it.
     others = (check.make_first for check in step.checks if check not in on_rows)
     first = any_of([tirx.Not(stage.has_work), *others])
     checks = [
@@ -120,13 +121,13 @@ def with_row_checks(step: Step) -> Step:
 
 
 def noted_checks(steps: list[Step]) -> list[Check]:
-    """Those that kernels make."""
+    """Returns the checks that kernels make, as opposed to the host."""
     checks = (check for step in steps for check in step.checks)
-    return [x for x in checks if not _is_on_host(x) and not is_constant(_applies(x), 0)]
+    return [x for x in checks if not _is_on_host(x) and not is_constant(_can_fail(x), 0)]
 
 
-def _applies(check: Check) -> Expr:
-    """A condition on lengths, without which the check cannot fail."""
+def _can_fail(check: Check) -> Expr:
+    """Returns a condition on lengths, without which the check cannot fail."""
     return TRUE if check.can_fail_midway else check.make_first
 
 
@@ -145,6 +146,6 @@ def _are_cheap(device: Device, steps: list[Step], checks: list[Check]) -> Expr:
     if not stages or loads(extents) or any(uses(extents, var) for var in lengths):
         return FALSE
     work = sum(size(stage.all_axes()) * item_bytes(stage.target) for stage in stages)
-    indices = sum(guarded(_applies(x), size(x.axes), i64(0)) for x in checks) * _INDEX_BYTES
+    indices = sum(guarded(_can_fail(x), size(x.axes), i64(0)) for x in checks) * _INDEX_BYTES
     least = device.thresholds.gpu_early_check_bytes
-    return tirx.all(work >= least, work >= indices * _CHEAP_FRACTION)
+    return tirx.all(work >= least, work >= indices * _MIN_WORK_TO_INDEX_RATIO)

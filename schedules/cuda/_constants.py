@@ -1,4 +1,4 @@
-"""Spells the constants that TVM would print wrongly in CUDA C."""
+"""Rewrites the constants that TVM would print wrongly in CUDA C."""
 
 import math
 import struct
@@ -19,7 +19,10 @@ def with_exact_constants(body: Stmt) -> Stmt:
 
 
 def _by_its_bits(number: tirx.FloatImm) -> Expr:
-    """TVM prints a bfloat16 infinity as `inff`, and a float64 to 15 decimal places."""
+    """Returns `number` as a cast from its bits, if TVM would print it wrongly.
+
+    TVM prints a bfloat16 infinity as `inff`, and a float64 to 15 decimal places.
+    """
     dtype, value = dtype_of(number), float(number.value)
     if dtype == "bfloat16" and not math.isfinite(value):
         bits = tirx.const(*struct.unpack("i", struct.pack("f", value)), "int32")

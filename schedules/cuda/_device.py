@@ -37,7 +37,7 @@ class Device:
     is_live: Expr  # on the host: no check there has failed
     flag: Buffer | None = None  # set by any thread that meets an invalid index
     proceed: Expr = field(default_factory=lambda: tir.TRUE)  # where false, a thread does nothing
-    row_checks: tuple[Check, ...] = ()  # for a reduction to make, before it reads a row's terms
+    row_checks: tuple[Check, ...] = ()  # a reduction makes these before it reads a row's terms
 
     def if_it_has_work(self, stage: Stage) -> AbstractContextManager[None]:
         return self.code.when(tirx.all(self.is_live, stage.has_work))
@@ -46,7 +46,7 @@ class Device:
         return replace(self, thresholds=self.thresholds._replace(**changes))
 
     def bind(self, root: Root, at: Values, variant: "Variant | None" = None) -> Root:
-        """`root` with its positions computed at `at`, each once."""
+        """Returns `root` with its positions computed at `at`, each once."""
         addressed = variant.addressed if variant else lambda raw: raw
         return analysis.bind_positions(
             self.code, root, self.flag, lambda x: addressed(tir.substitute(x, at))
@@ -55,7 +55,7 @@ class Device:
 
 @contextmanager
 def grid(device: Device, total: Expr, each: int = 1) -> Iterator[list[Expr]]:
-    """A kernel over `total` items. A thread gets `each` of them, which may lie past the end.
+    """Launches a kernel over `total` items. Yields `each` at a time, which may lie past the end.
 
     Neighbouring threads get neighbouring items, so that their accesses coalesce.
     """
@@ -81,7 +81,7 @@ def each_item(device: Device, total: Expr) -> Iterator[Expr]:
 
 @contextmanager
 def in_whole_warps(device: Device, count: Expr) -> Iterator[Expr]:
-    """At least `count` items, in whole warps, since all of a warp's threads must shuffle."""
+    """As `each_item`, with `count` rounded up to whole warps, as a shuffle needs a whole warp."""
     threads = ceiling(count, WARP) * WARP
     device = device.with_thresholds(gpu_threads=max(device.thresholds.gpu_threads, WARP))
     with grid(device, threads) as (item,), device.code.when(item < threads):
@@ -90,22 +90,25 @@ def in_whole_warps(device: Device, count: Expr) -> Iterator[Expr]:
 
 @contextmanager
 def launch(code: Code, blocks: Expr, threads: int) -> Iterator[tuple[Expr, Expr]]:
-    """A kernel. Its threads get at most 64 registers, so that enough run to hide latency."""
+    """Launches a kernel, and yields the block and thread numbers.
+
+    Threads get at most 64 registers, so that enough of them run to hide latency.
+    """
     resident = min(_THREADS_AT_64_REGISTERS // threads, _MOST_RESIDENT_BLOCKS)
     with (
-        _bound(code, "blockIdx.x", blocks) as block,
-        _bound(code, "threadIdx.x", i64(threads)) as thread,
+        _thread_loop(code, "blockIdx.x", blocks) as block,
+        _thread_loop(code, "threadIdx.x", i64(threads)) as thread,
         code.attribute("tirx.launch_bounds_min_blocks_per_sm", i64(resident)),
     ):
         yield block, thread
 
 
 def ceiling(dividend: Expr, divisor: Expr | int) -> Expr:
-    """The quotient, rounded up, of a dividend that is above `-divisor`."""
+    """Returns the quotient, rounded up. The dividend must be above `-divisor`."""
     return tirx.truncdiv(dividend + divisor - 1, divisor)
 
 
-def _bound(code: Code, name: str, extent: Expr) -> AbstractContextManager[Expr]:
+def _thread_loop(code: Code, name: str, extent: Expr) -> AbstractContextManager[Expr]:
     axis = te.thread_axis(name)
     return code.loop(name.replace(".", "_"), extent, tirx.ForKind.THREAD_BINDING, axis)
 
@@ -123,7 +126,7 @@ class Variant:
         return analysis.size(self._thread_axes)
 
     def values_at(self, code: Code, item: Expr) -> Values:
-        """The axes' values for one thread; with lanes, the last is that of its first element."""
+        """Returns the axes' values for one thread. With lanes, the last is its first lane's."""
         values, rest = {}, self._cast(item)
         for axis in reversed(self._thread_axes[1:]):
             # TVM refuses to divide by what it can show to be 0, even in code that never runs.
@@ -136,7 +139,7 @@ class Variant:
         return values
 
     def addressed(self, root: Root) -> Root:
-        """`root` with the offsets of its loads in this variant's width."""
+        """Returns `root` with 32-bit offsets in its loads, if this variant is narrow."""
         if not self.narrow:
             return root
         return tir.rewrite(
@@ -149,7 +152,7 @@ class Variant:
         )
 
     def move(self, code: Code, wide: Load, registers: Buffer, start: int, reading: bool) -> None:
-        """One 16-byte access at the load `wide`, to or from `registers` from `start` on."""
+        """Copies 16 bytes from `wide` to `registers[start:]` if `reading`, or else back."""
         bits = self.lanes.bit_length() - 1
         # Rounding down changes nothing, but shows TVM that the offset is aligned.
         base = (analysis.offset_of(self.addressed(wide)) >> bits) * self.lanes
@@ -164,7 +167,7 @@ class Variant:
     def lane_values(
         self, code: Code, value: Expr, at: Values, total: Expr | None = None
     ) -> list[Expr]:
-        """`value` for each lane, having read what it can with 16-byte accesses.
+        """Returns `value` for each lane, using 16-byte loads where it can.
 
         `total` is a variable that the caller will replace in each lane.
         """
@@ -230,7 +233,7 @@ def each_variant(
 def read_once(
     code: Code, value: Expr, is_shared: Callable[[Load], bool], placed: Callable[[Load], Expr]
 ) -> Expr:
-    """`value`, with a variable for each load that `is_shared` and that it always makes."""
+    """Returns `value` with a variable in place of each unconditional load that `is_shared`."""
     shared = [x for x in tir.distinct(analysis.loads(value)) if is_shared(x)]
     inner = analysis.loads([analysis.offset_of(x) for x in shared])
     always = [
@@ -247,12 +250,12 @@ def read_once(
 
 
 def wide_loads(value: Expr, column: Expr, lanes: int) -> list[Load]:
-    """The loads of `value` that can be 16 bytes wide along `column`."""
+    """Returns the loads of `value` that can be 16 bytes wide along `column`."""
     return [load for load, _ in _wide_loads(value, column, lanes)]
 
 
 def _wide_loads(value: Expr, column: Expr, lanes: int) -> list[tuple[Load, Expr]]:
-    """Each with the condition under which `value` reads it, which all lanes must share."""
+    """Pairs each wide load with the condition under which it is read, the same for all lanes."""
     found = []
     for load in tir.distinct(analysis.loads(value)):
         is_wide = analysis.item_bytes(load) * lanes == WIDE_BYTES and tir.dtype_of(load) != "bool"
@@ -262,7 +265,7 @@ def _wide_loads(value: Expr, column: Expr, lanes: int) -> list[tuple[Load, Expr]
 
 
 def _is_read(load: Load, value: Expr) -> Expr:
-    """The condition under which evaluating `value` makes `load`."""
+    """Returns the condition under which evaluating `value` performs `load`."""
     choices: list[CallExpr] = []
 
     def set_aside(call: CallExpr) -> Expr:

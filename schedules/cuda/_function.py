@@ -38,7 +38,10 @@ def write_function(program: Program, options: Options) -> tirx.PrimFunc:
 
 
 def _is_safe_on_any_data(stage: Stage) -> bool:
-    """Such a stage runs even after a failure. A model's journal of its state relies on that."""
+    """Whether `stage` is a map that stays in bounds whatever its indices are.
+
+    Such a stage may run even after a failure. A model's journal of its state relies on that.
+    """
 
     def hide(call: CallExpr) -> Expr:
         return i64(0) if Position.of(call).mode in _TOLERANT_MODES else call

@@ -35,7 +35,10 @@ def gather(device: Device, step: Step) -> str | None:
 
 
 def wide_accesses(stage: Store, values: list[Expr], extents: list[Expr]) -> list[Load]:
-    """The target and the loads to widen; nothing where neighbouring outputs have other indices."""
+    """Returns the target and loads that can be 16 bytes wide, or [] if the target cannot.
+
+    It also returns [] if neighbouring outputs differ in their indices or `extents`.
+    """
     if not stage.axes:
         return []
     column, lanes = stage.axes[-1].var, WIDE_BYTES // item_bytes(stage.target)

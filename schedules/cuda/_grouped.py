@@ -20,7 +20,7 @@ from ._sort import SortedItems, sort_by_key
 
 
 class Sorts:
-    """The sorts that a function has made. Its stages share one as long as their keys agree."""
+    """A cache of a function's sorts, so that stages with the same keys share one."""
 
     def __init__(self) -> None:
         self._made: list[tuple[list[Expr], SortedItems]] = []
@@ -52,12 +52,12 @@ class Runs:
     row: Expr  # the number of a run's destination
     point: Expr  # a member's place among the updates
     has_members: Expr
-    members: Expr  # of all runs
+    members: Expr  # the number of members in all runs
 
 
 @contextmanager
 def sorted_runs(device: Device, step: Step) -> Iterator[Runs]:
-    """The block runs only if the stage has work."""
+    """Sorts a scatter's updates and yields their runs. The body runs only if the stage has work."""
     stage, (outer, tail) = step.stage, analysis.scatter_rows(step)
     assert isinstance(stage, Scatter) and step.rows and step.target_in_row
     row, rows = step.rows
@@ -96,7 +96,7 @@ def scatter_in_order(device: Device, step: Step) -> str | None:
 
 
 def with_fills_merged(steps: list[Step], deterministic: bool) -> list[Step]:
-    """A scatter that ignores old values first fills its destinations. A sorted one need not."""
+    """Drops the stage that fills a scatter's destinations first, where the scatter is sorted."""
     merged = steps[:1]
     for step in steps[1:]:
         both = analysis.without_fill(merged[-1], step)
@@ -108,7 +108,7 @@ def with_fills_merged(steps: list[Step], deterministic: bool) -> list[Step]:
 
 
 def first_winners(device: Device, step: Step) -> str | None:
-    """Two reductions of each run: its peak, and then the first member that has it."""
+    """The rule for an argmax or argmin. It finds each run's extreme, then where it first occurs."""
     if not isinstance(stage := step.stage, Winners):
         return None
     as_positions = replace(stage, value=stage.axes[0].var, combiner="min")

@@ -22,16 +22,17 @@ _FLAG = 0  # set by any thread that meets a failure
 _EARLIEST = 1  # the first item that fails, counted back from the last
 _KIND, _TEMPLATE = 2, 3  # the host's addresses of the exception's name and of its printf format
 _NUMBERS = (4, 5, 6)
-_SUSPECT = 7  # set if any index is bad, even one that no row reads
+_ANY_BAD_INDEX = 7  # set if any index is bad, even one that no row reads
 NOTE_WORDS = 8  # as in takeput/runtime/native/gpu_checks.c
-_CLEARED = 1  # `in_use` is this, or else the receipt for notes that are on their way to the host
-_FROM_MAILBOX = 2  # the flag of a failure that a captured call left
+# `in_use` is 0 until the notes are cleared, then this, then the receipt of their copy to the host.
+_CLEARED = 1
+_FROM_MAILBOX = 2  # the flag's value for a failure in a replay of a captured call
 _SEARCH_BLOCKS = 512  # a model launches the search on every call, so it must be quick to skip
 _MAIL = f"""
 __device__ __forceinline__ void takeput_mail(int64_t address, int64_t* notes) {{
   int64_t* mailbox = (int64_t*)address;
   if (mailbox[{_FLAG}]) return;  // the first failure stays
-  for (int word = {_KIND}; word < {_SUSPECT}; ++word) mailbox[word] = notes[word];
+  for (int word = {_KIND}; word < {_ANY_BAD_INDEX}; ++word) mailbox[word] = notes[word];
   __threadfence();
   mailbox[{_FLAG}] = {_FROM_MAILBOX};
 }}
@@ -51,7 +52,7 @@ class Notes:
             code.store(self.in_use, 0, i64(_CLEARED))
 
     def mailbox(self, code: Code) -> Expr:
-        """The address at which to leave a failure, if a CUDA graph is being captured; or 0."""
+        """Returns the address at which to leave a failure during a CUDA graph's capture, or 0."""
         return _runtime.ask_runtime(code, "mailbox", i64(0))
 
     def post(self, code: Code) -> None:
@@ -65,7 +66,7 @@ class Notes:
         return _runtime.address_of(tirx.address_of(self.words[0]))
 
     def unless_flagged(self, device: Device) -> Device:
-        """For kernels that must not run after a failure."""
+        """Returns `device` changed so that its kernels do nothing once a failure is noted."""
         in_use = device.code.let("in_use", self.in_use[0])
         healthy = tirx.if_then_else(in_use != 0, self.words[_FLAG].equal(0), tir.TRUE)
         return replace(device, proceed=healthy)
@@ -73,10 +74,13 @@ class Notes:
     def test(self, device: Device, check: Check) -> None:
         """Set the flag if `check` fails anywhere."""
         code, device = device.code, self.unless_flagged(device)
-        if whole := _on_whole_buffer(device, check):  # evenly divided, however long a row is
+        # This first scan divides evenly among threads, however long a row is.
+        if whole := _on_whole_buffer(device, check):
             with _each_failure(device, whole):
-                code.store(self.words, _SUSPECT, i64(1))
-            device = replace(device, proceed=tirx.all(device.proceed, self.words[_SUSPECT] != 0))
+                code.store(self.words, _ANY_BAD_INDEX, i64(1))
+            device = replace(
+                device, proceed=tirx.all(device.proceed, self.words[_ANY_BAD_INDEX] != 0)
+            )
         with _each_failure(device, check):
             code.store(self.words, _FLAG, i64(1))
 
@@ -136,7 +140,7 @@ class Notes:
 
 
 def _on_whole_buffer(device: Device, check: Check) -> Check | None:
-    """For a check along rows of any length, the same test of every index that they could read."""
+    """Returns a check along ragged rows as a check of their whole index array, or else None."""
     found, place = loads(check.valid), tir.variable("place")
     if not found or not loads([axis.extent for axis in check.axes]):
         return None
@@ -151,7 +155,7 @@ def _on_whole_buffer(device: Device, check: Check) -> Check | None:
 
 
 def _items(check: Check) -> Variant:
-    """One for each thread, which walks the axes whose extents are data."""
+    """Returns the items of a check, one per thread. Each thread loops over the ragged axes."""
     return Variant(tuple(axis for axis in check.axes if not loads(axis.extent)))
 
 

@@ -18,7 +18,8 @@ from ._device import RESIDENT_THREADS, Device, Variant, ceiling, each_item
 from ._walk import walk
 
 Finish = Callable[[Variant, Values, list[Expr]], None]  # stores a thread's outputs from its totals
-_SLOT_BITS = 35  # of the counter of claimed slots. Those above count the rows that claimed them
+# The low bits of the claim counter count slots. The bits above count the rows that claimed them.
+_SLOT_BITS = 35
 _SLOT_MASK = i64((1 << _SLOT_BITS) - 1)  # TVM would cut a Python int to 32 bits
 _FAN_IN = 32
 
@@ -51,7 +52,7 @@ class Parts:
     def allocate(self, variant: Variant) -> None:
         code, cells = self._code, self._slots * size(self._columns)
         self._values = code.array("parts", cells, _stored_as(self._fold.joined_type), "global")
-        # How many threads have arrived at each merge, and then the counter of claims.
+        # `_arrivals` counts the threads at each merge. Its last word is the claim counter.
         self._claims = code.let("claims", tirx.truncdiv(cells, variant.lanes))
         words = self._claims + tirx.min(self._slots, 1)
         self._arrivals = code.array("arrivals", words, "int64", "global")
@@ -65,7 +66,7 @@ class Parts:
         return tirx.all(self._slots > 0, length > self._longest)
 
     def claim(self, at: Values, length: Expr) -> None:
-        """By the row's first thread. Rows are listed in the order of their slots."""
+        """Claims a long row's slots, in its first thread. Rows are listed in slot order."""
         code = self._code
         with code.when(_number(self._columns, at).equal(0)):
             claim = ceiling(length, self._part_terms) + i64(1 << _SLOT_BITS)
@@ -75,7 +76,7 @@ class Parts:
             code.store(self._long_rows, entry + 1, before & _SLOT_MASK)
 
     def reduce(self, variant: Variant, finish: Finish) -> None:
-        """The kernel that totals the long rows."""
+        """Writes the kernel that totals the long rows."""
         code, columns = self._code, Variant(self._columns, variant.lanes)
         width = code.let("width", tirx.max(columns.total, 1))
         threads = code.let("threads", tirx.min(self._slots * width, 4 * RESIDENT_THREADS))
@@ -114,7 +115,7 @@ class Parts:
                     finish(variant, at, [totals[lane] for lane in lanes])
 
     def _row_of(self, slot: Expr, entries: Expr, is_split: Expr) -> tuple[Values, Expr]:
-        """The row that a slot belongs to, and its first slot."""
+        """Returns the row that a slot belongs to, and that row's first slot."""
         if not self.is_ragged:
             return {}, i64(0)
         code, listed = self._code, self._long_rows
@@ -126,7 +127,7 @@ class Parts:
     def _merge_up(
         self, totals: Buffer, lanes: range, place: Callable[[Expr], Expr], part: Expr, parts: Expr
     ) -> Expr:
-        """Returns whether this thread was the last at every merge, and so holds the row's total."""
+        """Merges parts up the tree. Returns whether this thread ends up with the row's total."""
         code, values, fold = self._code, self._values, self._fold
         own, span = code.cell("own", part), code.cell("span", i64(1))
         is_last, dtype = code.cell("is_last", i64(1)), tir.dtype_of(totals)
@@ -158,7 +159,7 @@ class Parts:
 
 
 def _stored_as(dtype: str) -> str:
-    """A type that holds the values of `dtype`, and that CUDA reads as volatile."""
+    """Returns a type that holds the values of `dtype`, and that CUDA can read as volatile."""
     return {"float16": "float32", "bfloat16": "float32", "bool": "int32"}.get(dtype, dtype)
 
 

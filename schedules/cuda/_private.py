@@ -13,10 +13,10 @@ from ._device import RESIDENT_THREADS, Device, Variant, ceiling, launch
 
 _SHARED_BYTES = 32 << 10
 _THREADS = 512  # four blocks and their copies fill a multiprocessor
-_UPDATES_FOR_EACH_COPIED = 8  # with fewer, adding the copies costs what they have saved
+_MIN_UPDATES_PER_COPIED_ELEMENT = 8  # with fewer, merging the copies costs what they save
 _TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
 _CLEAR, _ADD, _READ, _BARRIER = range(4)
-# In CUDA C, since TVM would add barriers of its own around shared memory.
+# This is CUDA C, since TVM would add barriers of its own around shared memory.
 _COPY = f"""
 template <typename T>
 __device__ __forceinline__ T takeput_private(T* like, int action, int place, decltype(T()) value) {{
@@ -43,7 +43,7 @@ def pay(device: Device, stage: Scatter) -> Expr:
 def add(device: Device, stage: Scatter) -> None:
     code, destination, points = device.code, stage.target.source, Variant(stage.axes)
     dtype, ahead = dtype_of(destination), device.thresholds.gpu_loads_in_flight
-    nothing = constant(-0.0, dtype)  # which changes no float that it is added to
+    nothing = constant(-0.0, dtype)  # adding -0.0 changes no float
 
     def private(action: int, place: Expr, value: Expr = nothing) -> Expr:
         arguments = tirx.address_of(destination[0]), action, place, value
@@ -81,5 +81,5 @@ def add(device: Device, stage: Scatter) -> None:
 
 
 def _blocks(stage: Scatter) -> Expr:
-    copied = tirx.max(count(stage.target.source), _THREADS) * _UPDATES_FOR_EACH_COPIED
+    copied = tirx.max(count(stage.target.source), _THREADS) * _MIN_UPDATES_PER_COPIED_ELEMENT
     return tirx.min(tirx.truncdiv(size(stage.axes), copied), RESIDENT_THREADS // _THREADS)

@@ -40,7 +40,7 @@ def write_reduction(
     only_where: Expr = tir.TRUE,
     terms: Expr | None = None,
 ) -> None:
-    """Writes the outputs `only_where` a condition holds. `terms` bounds those of all rows."""
+    """Writes the outputs for which `only_where` holds. `terms` bounds the terms of all rows."""
     code, fold = device.code, Fold.of(stage, in_order)
     parts = Parts(device, fold, terms) if fold and not in_order else None
     parts = None if parts and tir.is_constant(parts.are_needed, 0) else parts
@@ -113,7 +113,10 @@ def _wide_accesses(stage: Reduce) -> list[Load]:
 
 
 def _with_lengths_read_once(code: Code, stage: Reduce, at: Values) -> Expr:
-    """The stage's finish. TVM's simplifier takes minutes over the nested conditions of a mean."""
+    """Returns the stage's finish, with each loaded length read once into a cell.
+
+    TVM's simplifier would otherwise take minutes over the nested conditions of a mean.
+    """
     finish = stage.finish
     for length in (axis.extent for axis in stage.over):
         if loads(length) and not any(tir.uses(length, axis.var) for axis in stage.over):

@@ -1,4 +1,4 @@
-"""The GPU rule for an optimiser's step: sort the members by row, and total each row's."""
+"""The GPU rule for an optimiser's step: sort the gradients by row, and sum those of each row."""
 
 from dataclasses import replace
 
@@ -32,7 +32,7 @@ def row_step(device: Device, step: Step) -> str | None:
 
 
 def _step_by_teams(device: Device, stage: RowStep, runs: Runs, total: Load) -> None:
-    """Neighbouring threads, up to a warp, share a row."""
+    """Updates each row from its total. Neighbouring threads, up to a warp, share a row."""
     code, (run, column), element = device.code, runs.reduction.axes, runs.reduction.target
     team = min(1 << (stage.width - 1).bit_length(), WARP)
     with in_whole_warps(device, run.extent * team) as item:

@@ -21,7 +21,10 @@ def _thread_for_each_point(device: Device, step: Step) -> str | None:
 
 
 def _if_it_has_work(rule: Rule) -> Rule:
-    """The rules that sort do this themselves, since later stages may use their sort."""
+    """Wraps `rule` so that its kernels run only if the stage has work.
+
+    The rules that sort make this test themselves, since later stages may use their sort.
+    """
 
     def guarded(device: Device, step: Step) -> str | None:
         with device.if_it_has_work(step.stage):

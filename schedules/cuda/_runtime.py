@@ -15,21 +15,22 @@ from ..analysis import total_bytes
 _DEVICE_TO_HOST = 2  # cudaMemcpyKind
 _BLOCK_WORDS = 2  # a block of scratch is its address, then the tensor that owns it or else 0
 
-# Those of CUDA's runtime, then those of takeput/runtime/native/gpu_checks.c, which may be missing.
+# Functions of CUDA's runtime, then of takeput/runtime/native/gpu_checks.c, which may be missing.
 _FUNCTIONS = (
     *("cudaGetDevice", "cudaGetLastError", "cudaGetErrorName", "cudaMallocAsync", "cudaFreeAsync"),
     *("cudaMemsetAsync", "cudaMemcpyAsync", "cudaStreamSynchronize"),
     *(f"takeput_gpu_{name}" for name in ("mailbox", "inherit", "post", "collect")),
 )
-# Each is a place for its address, once that has been looked up, and then its name.
+# A function's entry holds its address, once that has been looked up, and then its name.
 _ENTRIES = "".join(
     f"@entry_{name} = internal global {{ ptr, [{len(name) + 1} x i8] }} "
     f'{{ ptr null, [{len(name) + 1} x i8] c"{name}\\00" }}\n'
     f"define ptr @takeput_entry_{name}() {{\n  ret ptr @entry_{name}\n}}\n"
     for name in _FUNCTIONS
 )
-# In LLVM IR, so that an exported function needs no library of ours. TVM has loaded libcudart by
-# now, though not into the global namespace. Those that return i32 give 0, or set TVM's error.
+# The helpers are LLVM IR, so that an exported function needs no library of ours. TVM has loaded
+# libcudart by the time they run, though not into the global namespace. Those that return a status
+# give 0, or set TVM's error.
 _HELPERS = """
 %DLTensor = type { ptr, i32, i32, i32, i32, ptr, ptr, i64 }
 @cudart = private constant [16 x i8] c"libcudart.so.13\\00"
@@ -173,7 +174,7 @@ define i64 @takeput_cuda_address(ptr %pointer) {
 
 
 def helpers(code: Code) -> AbstractContextManager[None]:
-    """The scope in which this module's functions can be used."""
+    """Returns the scope in which this module's functions can be used."""
     return code.attribute("pragma_import_llvm", StringImm(_HELPERS + _ENTRIES))
 
 
@@ -190,7 +191,7 @@ def fill_bytes(code: Code, buffer: Buffer, byte: int) -> None:
 
 
 def download(code: Code, source: Buffer, target: Buffer) -> None:
-    """`target`, on the host, holds the copy after the next `wait`."""
+    """Starts a copy from the device to `target` on the host. It is complete after a `wait`."""
     ends = _start(target[0]), _start(source[0])
     _call(code, "cudaMemcpyAsync", *ends, total_bytes(target), i64(_DEVICE_TO_HOST))
 
@@ -200,7 +201,7 @@ def wait(code: Code) -> None:
 
 
 def ask_runtime(code: Code, name: str, argument: Expr) -> Expr:
-    """The answer of a function of `gpu_checks.c`, or 0 where takeput's runtime is not loaded."""
+    """Calls a function of `gpu_checks.c`. Returns its result, or 0 if our runtime is not loaded."""
     entry = _entry(f"takeput_gpu_{name}")
     answer = code.let(name, tirx.call_extern("int64", "takeput_cuda_ask", entry, argument))
     with code.when(answer < 0):
@@ -225,7 +226,7 @@ def _call(code: Code, name: str, *arguments: Expr) -> None:
 
 
 def with_stream_ordered_scratch(body: Stmt) -> Stmt:
-    """`body` with its device arrays allocated and freed in the order of the caller's stream.
+    """Returns `body` with its device arrays allocated and freed on the caller's stream.
 
     They come from the caller's allocator where it lends one to TVM, as PyTorch does.
     """

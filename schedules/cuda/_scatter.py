@@ -14,7 +14,7 @@ from ._device import WIDE_BYTES, Device, Variant, each_item, each_variant, wide_
 
 
 def without_conflicts(device: Device, step: Step) -> str | None:
-    """Where no two updates meet, or those that do are equal."""
+    """The rule for plain stores, where no two updates collide or those that do are equal."""
     if not isinstance(stage := step.stage, Scatter) or isinstance(stage, Accumulate):
         return None
     shared = [axis.var for axis in stage.axes if axis not in step.private]
@@ -26,7 +26,7 @@ def without_conflicts(device: Device, step: Step) -> str | None:
 
 
 def needs_sort(stage: Scatter, deterministic: bool) -> bool:
-    """Whether atomics cannot combine its updates."""
+    """Whether the updates of `stage` must be sorted, because atomics cannot combine them."""
     in_fixed_order = (deterministic or stage.is_total) and is_float(dtype_of(stage.target))
     return in_fixed_order or isinstance(stage, Accumulate) or not _atomics.supports(stage.target)
 
@@ -58,7 +58,7 @@ def by_atomics(device: Device, step: Step) -> str | None:
 
 
 def _bound(device: Device, stage: Scatter, guard: Expr, at: Values) -> tuple[Load, Expr, Expr]:
-    """The target and the guard at `at`, and the value with only its positions computed there."""
+    """Returns the target, value and guard at `at`. In the value, only positions are bound."""
     target, value, guard = device.bind([stage.target, stage.value, guard], at)
     return cast(Load, substitute(target, at)), value, substitute(guard, at)
 
@@ -93,7 +93,7 @@ def _plain(device: Device, stage: Scatter, tail: Axes, chosen: Expr) -> None:
 
 
 def by_claims(device: Device, step: Step) -> str | None:
-    """Each update claims its row with its turn; the highest claim then writes."""
+    """The rule for replacing writes. Updates claim rows by an atomic max, and the last writes."""
     if not isinstance(stage := step.stage, Scatter) or stage.combiner != "update" or not step.rows:
         return None
     code, (outer, tail), (row, rows) = device.code, analysis.scatter_rows(step), step.rows

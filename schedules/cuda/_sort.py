@@ -1,7 +1,7 @@
 """A stable radix sort on the GPU: one launch to count every digit, and one for each digit.
 
-An item is a key above its point's number, in one int64. A pass moves tiles of items. Each tile
-learns where its own go from the counts that earlier tiles publish (a decoupled look-back).
+An item is an int64 with a key in its high bits and a point's number in the low. A pass moves tiles
+of items. A tile places its items by the counts that earlier tiles publish (a decoupled look-back).
 The steps that use shared memory are CUDA C, since TVM would add barriers of its own to TIR.
 """
 
@@ -141,7 +141,7 @@ _TOO_MANY = "%lld indices into %lld places are too many to sort on a GPU"
 
 @dataclass(frozen=True)
 class SortedItems:
-    """The items lie in `_items` from `first` on, which only the device knows."""
+    """A sort's result. It starts in `_items` at `first()`, which only the device knows."""
 
     count: Expr
     limit: Expr  # the highest key, which stands for "none"
@@ -151,7 +151,7 @@ class SortedItems:
     _passes: Expr
 
     def first(self, code: Code) -> Expr:
-        """Keys that came in order were never moved."""
+        """Returns where the sorted items start. Keys that came in order were never moved."""
         is_moved = tirx.all(self._state[_DESCENDS] != 0, (self._passes & 1) != 0)
         return code.let("first", tirx.Select(is_moved, self.count, i64(0)))
 
@@ -159,14 +159,14 @@ class SortedItems:
         return self._items[place] >> (self._point_bits & 63)
 
     def point(self, place: Expr) -> Expr:
-        """Its flat position along the axes."""
+        """Returns the flat position, along the sorted axes, of the item at `place`."""
         return self._items[place] & ((i64(1) << (self._point_bits & 63)) - 1)
 
     def lower_bound(self, code: Code, first: Expr, key: Expr) -> Expr:
         return code.bisect(first, first + self.count, lambda place: self.key(place) < key)
 
     def runs(self, device: Device) -> tuple[Expr, Buffer]:
-        """A count of runs of equal keys below the limit, and the places that bound them.
+        """Returns the number of runs of equal keys below the limit, and an array of their bounds.
 
         There is a run for each key or for each item, whichever are fewer. Some are empty.
         """
@@ -189,7 +189,7 @@ class SortedItems:
 def sort_by_key(
     device: Device, axes: Axes, key_at: Callable[[Values], Expr], limit: Expr, only_if: Expr
 ) -> SortedItems:
-    """The points of `axes`, in the order of their keys, which run from 0 to `limit`."""
+    """Sorts the points of `axes` by their keys, which run from 0 to `limit`."""
     code, each = device.code, device.thresholds.gpu_sorted_items
     count, limit = code.let("count", guarded(only_if, size(axes), i64(0))), code.let("limit", limit)
     point_bits, key_bits = _bit_length(code, count), _bit_length(code, limit)

@@ -21,11 +21,11 @@ from ._device import (
     wide_loads,
 )
 
-_PIECES_EACH = 2  # of a short row, so that a thread has loads in flight together
+_PIECES_PER_THREAD = 2  # in a short row, so that a thread has several loads in flight
 
 
 def suits(fold: Fold) -> bool:
-    """Whether neighbouring terms are neighbours in memory, and neighbouring outputs' are not."""
+    """Whether an output's terms are contiguous in memory, and adjacent outputs' terms are not."""
     stage = fold.stage
     if len(stage.over) != 1 or not stage.axes:
         return False
@@ -38,7 +38,7 @@ def suits(fold: Fold) -> bool:
         is_dense
         and tir.dtype_of(stage.total) in _atomics.SHUFFLED_TYPES
         and not tir.uses([index.raw for index in tir.positions(fold.term)], member.var)
-        and bool(_along_the_row(fold))
+        and bool(_contiguous_loads(fold))
         and not any(tir.is_constant(stride(load, column), 1) for load in moving)
     )
 
@@ -49,13 +49,13 @@ def fits(fold: Fold) -> Expr:
 
 def reduce(device: Device, fold: Fold) -> None:
     code, stage, (member,) = device.code, fold.stage, fold.stage.over
-    lanes = WIDE_BYTES // max(map(item_bytes, _along_the_row(fold)))
-    # A thread takes the same terms with and without wide loads, so addresses change no bit.
+    lanes = WIDE_BYTES // max(map(item_bytes, _contiguous_loads(fold)))
+    # A thread takes the same terms with and without wide loads, so alignment changes no result.
     piece = code.let(
         "piece", tirx.Select((member.extent & (lanes - 1)).equal(0), i64(lanes), i64(1))
     )
     pieces = code.let("pieces", tirx.truncdiv(member.extent, piece))
-    is_short = lambda bits: (i64(_PIECES_EACH) << (bits & 63)) < pieces  # noqa: E731
+    is_short = lambda bits: (i64(_PIECES_PER_THREAD) << (bits & 63)) < pieces  # noqa: E731
     team_bits = code.bisect(0, WARP.bit_length() - 1, is_short) & 63
     team, outputs = code.let("team", i64(1) << team_bits), Variant(stage.axes)
 
@@ -90,6 +90,6 @@ def reduce(device: Device, fold: Fold) -> None:
     )
 
 
-def _along_the_row(fold: Fold) -> list[Load]:
+def _contiguous_loads(fold: Fold) -> list[Load]:
     (member,) = fold.stage.over
     return [load for load in loads(fold.term) if tir.is_constant(stride(load, member.var), 1)]

@@ -20,7 +20,7 @@ def walk(
     count: Expr,
     member_at: Callable[[Expr], Expr] = lambda step: step,
 ) -> Buffer:
-    """Each lane's total of `count` terms, in the joined type."""
+    """Returns an array of each lane's total of `count` terms, in `fold.joined_type`."""
     code, stage, lanes = device.code, fold.stage, range(variant.lanes)
     over, dtype = Variant(stage.map(lambda x: substitute(x, at)).over), dtype_of(stage.total)
     ahead, wide = device.thresholds.gpu_loads_in_flight, fold.joined_type

@@ -1,4 +1,4 @@
-"""Checks that a graph gathers. Its functions share one set of notes, and it waits for them once."""
+"""Deferred checks: a graph's functions share one set of notes, and it waits for them once."""
 
 from collections.abc import Callable
 from math import prod
@@ -20,7 +20,7 @@ __all__ = [
     "read_integers",
 ]
 
-# The attribute of a function that takes `SharedNotes` last.
+# This attribute marks a function whose last parameters are the `SharedNotes`.
 DEFERS_CHECKS = "takeput.defers_checks"
 _DATA = 1  # the field of a DLTensor, for tvm_struct_get
 
@@ -42,17 +42,20 @@ class SharedNotes:
 
 
 def begin_checks() -> tirx.PrimFunc:
-    """A function of the notes, to call before any other that takes them."""
+    """Returns the function that resets the notes. Call it before any other that takes them."""
     return _function([], lambda code, notes: code.store(notes.in_use, 0, i64(0)))
 
 
 def finish_checks(always_wait: bool = False) -> tirx.PrimFunc:
-    """A function of the notes that raises the first failure. It waits only if there can be one."""
+    """Returns the function that raises the first noted failure.
+
+    Unless `always_wait`, it waits for the GPU only if there can be a failure.
+    """
     return _function([], lambda code, notes: _finish(code, notes, always_wait))
 
 
 def read_integers(shape: list[int], dtype: str) -> tirx.PrimFunc:
-    """A function that copies a tensor to an int64 vector on the host, and finishes the checks."""
+    """Returns a function that copies a tensor to int64s on the host, and finishes the checks."""
     source = tirx.decl_buffer([*map(i64, shape)], dtype, "source", data_alignment=1, layout=None)
     target, length = tirx.Var("target", "handle"), prod(shape)
 
@@ -90,7 +93,10 @@ def _vector(name: str, length: int, dtype: str) -> Buffer:
 
 
 def _on_host(code: Code, tensor: Var, length: int) -> Buffer:
-    """By its handle: TVM requires every buffer parameter to be on the function's device."""
+    """Declares an int64 vector on the host, from a tensor's handle.
+
+    It cannot be a buffer parameter, since TVM requires those to be on the function's device.
+    """
     vector = _vector(tensor.name, length, "int64")
     code.emit(tirx.DeclBuffer(vector, data=tirx.tvm_struct_get(tensor, 0, _DATA, "handle")))
     return vector

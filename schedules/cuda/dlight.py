@@ -32,7 +32,10 @@ def schedule(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 
 
 def _with_fused_products(body: Stmt) -> Stmt:
-    """We compile without contraction, which would halve the speed of a matrix product."""
+    """Rewrites `total += a * b` as an explicit fused multiply-add.
+
+    We compile without contraction, which would otherwise halve the speed of a matrix product.
+    """
 
     def fuse(store: tirx.BufferStore) -> Stmt:
         total, name = store.value, _FUSED.get(tir.dtype_of(store.value))
@@ -51,7 +54,7 @@ def _is_grid(loop: tirx.For) -> bool:
 
 
 def _with_valid_grids(body: Stmt) -> Stmt:
-    """Only the first axis of a grid may have more than 65,535 blocks."""
+    """Flattens each grid whose y or z axis might exceed CUDA's limit of 65,535 blocks."""
     loops = [x for x in tir.collect(body, tirx.For) if _is_grid(x)]
     inner = {x for loop in loops for x in tir.collect(loop.body, tirx.For)}
     outermost = {loop.loop_var for loop in loops if loop not in inner}
@@ -102,9 +105,10 @@ def _with_our_scratch(body: Stmt) -> Stmt:
 
 @tirx.transform.prim_func_pass(opt_level=0, name="takeput.SkipEmptyLaunches")
 def skip_empty_launches(func: tirx.PrimFunc, module: tvm.IRModule, context: Any) -> tirx.PrimFunc:
-    """TVM launches one block for an empty grid, and dlight's kernels then run out of bounds.
+    """Skips each launch whose grid is empty.
 
-    This follows lowering, which refuses a barrier under any `if`, even the host's.
+    TVM would launch one block, and dlight's kernels would then run out of bounds. This pass runs
+    after lowering, which refuses a barrier under any `if`, even the host's.
     """
 
     def guard(statement: tirx.Evaluate) -> Stmt:
