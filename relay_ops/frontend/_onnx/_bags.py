@@ -20,11 +20,11 @@ from ._terms import DEFAULTS, Hole, Outside, Term, match_all, op, results_of
 from ._values import Value, dtype_of, is_constant, rank_of, shape_of
 
 _TURN, _JOINED = Term("turn"), Term("joined")
-_GOES_ON = np.array(True)
+_KEEP_GOING = np.array(True)
 
 
 def _traced_bags() -> dict[str, Term]:
-    """What a turn of TorchScript's loop gives."""
+    """Returns, for each reduction, the pattern of one iteration's result in TorchScript's loop."""
     bounds = [op("Unsqueeze", op("Gather", Hole(x), _TURN), [0]) for x in ("starts", "ends")]
     taken = op("Gather", Hole("table"), op("Slice", Hole("ids"), *bounds, [0]))
     weights = op("Unsqueeze", op("Slice", Hole("weights"), *bounds, [0]), [1])
@@ -33,7 +33,7 @@ def _traced_bags() -> dict[str, Term]:
 
 
 def _scripted_bags() -> dict[str, Term]:
-    """The sequence after a turn of onnxscript's loop."""
+    """Returns, for each reduction, the pattern of the sequence after an onnxscript iteration."""
     here, count = op("Reshape", _TURN, [-1]), Hole("count")
     start = op("Slice", Hole("starts"), here, op("Add", here, 1))
     end = op("Slice", Hole("starts"), op("Add", here, 1), op("Add", here, 2))
@@ -55,7 +55,7 @@ def _scripted_bags() -> dict[str, Term]:
 
 @dataclass(frozen=True)
 class RowSequence:
-    """A sequence of rows whose number is dynamic, and which can only be joined."""
+    """A sequence with a dynamic number of rows, which only ConcatFromSequence can read."""
 
     joined: Value
 
@@ -65,23 +65,23 @@ def as_bags(
 ) -> tuple[Value, ...] | None:
     if not any(node.op_type == "Slice" for node in body.proto.node):
         return None
-    if trips is not None and not carried and _is(condition, True):
-        return _traced(graph, trips, results_of(body, [_TURN, _GOES_ON])[0])
+    if trips is not None and not carried and _is_all(condition, True):
+        return _traced(graph, trips, results_of(body, [_TURN, _KEEP_GOING])[0])
     if trips is not None or len(carried) != 2:
         return None
     # onnxscript lists the carried values in the order of a set, which varies between processes.
     step = -1 if isinstance(carried[0], list) else 1
     counter, rows = carried[::step]
-    if not (_is(counter, 0) and isinstance(rows, list) and not rows):
+    if not (_is_all(counter, 0) and isinstance(rows, list) and not rows):
         return None
     (again, *results), scope = results_of(
-        body, [Term("unused"), _GOES_ON, *(_TURN, _JOINED)[::step]]
+        body, [Term("unused"), _KEEP_GOING, *(_TURN, _JOINED)[::step]]
     )
     found = _scripted(graph, condition, [again, *results[::step]], scope)
     return found and found[::step]
 
 
-def _is(value: Value, number: int) -> bool:
+def _is_all(value: Value, number: int) -> bool:
     return is_constant(value) and bool((value == number).all())
 
 
@@ -118,7 +118,7 @@ def _scripted(
     following = op("Add", _TURN, 1)
     for reduce, pattern in _scripted_bags().items():
         holes = match_all([op("Less", following, Hole("bags")), following, pattern], results, {})
-        if holes and _is((found := _values(holes))["zeros"], 0):
+        if holes and _is_all((found := _values(holes))["zeros"], 0):
             (count,) = graph.lengths([graph.entry(found["bags"])])
             begins = i64(i64(count) > 0)
             graph.require_between(graph.entry(condition), begins, begins, "the loop skips its bags")
@@ -138,7 +138,7 @@ def _scripted(
 
 
 def _offsets(graph: OnnxGraph, starts: Value, count: Dim, ends: Value = None) -> Value:
-    """Where each bag starts, and where the last one ends. Each must end where the next starts."""
+    """Returns each bag's start, then the last one's end. Checks that the bags are contiguous."""
     graph.require_between(
         i64(count) + 1, 0, shape_of(starts)[0], "there are more bags than offsets"
     )
@@ -163,7 +163,7 @@ def _bags(
 
 
 def _lookup(graph: OnnxGraph, scope: Scope, rows: str, reduce: str) -> tuple[Value, Value, Value]:
-    """The table, ids and weights that the rows were made from, so that they are never written."""
+    """Returns the table, ids and weights that `rows` came from, so the rows need not be stored."""
 
     def made_by(name: str, operator: str) -> Sequence[str]:
         node = scope.makers.get(name)
@@ -185,7 +185,7 @@ def _lookup(graph: OnnxGraph, scope: Scope, rows: str, reduce: str) -> tuple[Val
             *map(scope.__getitem__, source),
             made_by(lifted[0], "Expand") if lifted else (),
         )
-        if not factor or _is(scope[factor], 1) or (filled and _is(scope[filled[0]], 1)):
+        if not factor or _is_all(scope[factor], 1) or (filled and _is_all(scope[filled[0]], 1)):
             return table, ids, None
         if (
             reduce == "sum"

@@ -26,7 +26,7 @@ from ._values import (
     shape_of,
 )
 
-_MAX_UNROLLED = 32  # each turn has kernels of its own to compile
+_MAX_UNROLLED = 32  # each iteration has kernels of its own to compile
 
 
 @converts("If")

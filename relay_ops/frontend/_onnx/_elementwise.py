@@ -28,7 +28,7 @@ from ._values import (
     shape_of,
 )
 
-_TRAINING = "training mode is not supported"
+_TRAINING_ERROR = "training mode is not supported"
 
 
 def mapped(graph: OnnxGraph, scalar: Callable[..., Expr], *operands: Value) -> Value:
@@ -78,13 +78,13 @@ def _not(x: Expr) -> Expr:
 
 
 def _equal(first: Expr, second: Expr) -> Expr:
-    if tir.dtype_of(first) == "bool":  # TVM cannot compare vectors of these
+    if tir.dtype_of(first) == "bool":  # TVM cannot compare vectors of bools
         return select(first, second, _not(second))
     return FORMULAS["equal"](wide(first), wide(second))
 
 
 def _extreme(name: str, *xs: Expr) -> Expr:
-    """TVM can simplify its own max and min of lengths."""
+    """Returns the max or min of `xs`. Integers use TVM's own, which it can simplify in lengths."""
     return reduce(FORMULAS[f"{name}imum"] if _is_float(xs[0]) else getattr(tirx, name), xs)
 
 
@@ -167,7 +167,7 @@ def _division(
 ) -> Value:
     def scalar(x: Expr, y: Expr) -> Expr:
         if is_small(a) and is_known(a) and is_known(b) and graph.proves(tirx.all(x >= 0, y > 0)):
-            return on_lengths(x, y)  # TVM simplifies floors best
+            return on_lengths(x, y)  # TVM simplifies floor division best
         return FORMULAS[name](x, y)
 
     return mapped(graph, _in_wide(scalar), a, b)
@@ -184,7 +184,7 @@ def _div(graph: OnnxGraph, a: Value, b: Value) -> Value:
 def _mod(graph: OnnxGraph, a: Value, b: Value, fmod: int = 0) -> Value:
     if fmod or not is_float(dtype_of(a)):
         return _division(graph, "fmod" if fmod else "remainder", operator.mod, a, b)
-    # A zero has the divisor's sign too.
+    # The result has the divisor's sign, even where it is zero.
     return mapped(
         graph, _in_wide(lambda x, y: FORMULAS["copysign"](FORMULAS["remainder"](x, y), y)), a, b
     )
@@ -207,7 +207,7 @@ def _bit_shift(graph: OnnxGraph, x: Value, y: Value, direction: str) -> Value:
 def _cast_to(
     graph: OnnxGraph, x: Value, to: int, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    """The last two concern only 8-bit floats, which are refused."""
+    """Ignores `saturate` and `round_mode`, which apply only to the unsupported 8-bit floats."""
     return cast(graph, x, dtype_named(to))
 
 
@@ -228,7 +228,7 @@ def cast(graph: OnnxGraph, x: Value, dtype: str) -> Value:
 
 
 def _is_defined(x: np.ndarray, dtype: str) -> bool:
-    """False for a float that an integer type cannot hold: NumPy and a kernel differ on those."""
+    """Whether every element has a defined cast. NumPy and kernels differ on out-of-range floats."""
     if not (is_float(dtype_of(x)) and is_integer(dtype)):
         return True
     numbers, limits = x.astype(np.float64), np.iinfo(dtype)
@@ -270,7 +270,7 @@ def _dropout(
             _as_expr(graph.entry(training_mode), "bool"), _as_expr(share, "float32") > 0
         )
         if graph.proves(drops):
-            raise NotImplementedError(_TRAINING)
-        graph.require_between(tir.i64(drops), 0, 0, _TRAINING)
+            raise NotImplementedError(_TRAINING_ERROR)
+        graph.require_between(tir.i64(drops), 0, 0, _TRAINING_ERROR)
         x = graph.checked(x)
     return x, graph.compute(shape_of(x), lambda at: tir.TRUE)

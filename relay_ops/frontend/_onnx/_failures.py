@@ -1,4 +1,4 @@
-"""The error for a node that could not be converted: its own fault, the file's, or ours."""
+"""Explains a failed conversion: the node is invalid, the file is, or the node is unsupported."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,11 +16,11 @@ _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 def explained(
     error: Exception, model: onnx.ModelProto, node: onnx.NodeProto, schema: Any, scope: Scope
 ) -> tuple[type[Exception], str]:
-    """The kind of error to raise, and its cause. ONNX's checker runs only after a failure."""
+    """Returns the exception type to raise and its message. ONNX's checker runs only here."""
     cause = (str(error).strip().splitlines() or [repr(error)])[0]
     problem = schema and _problem_of_node(model, node, schema, scope)
     is_plain = type(error) in (ValueError, NotImplementedError)
-    if is_plain and not (problem and _is_from_tvm(error)):  # a converter's own words come first
+    if is_plain and not (problem and _is_from_tvm(error)):  # prefer the converter's message
         return type(error), f"{cause}; the node is invalid: {problem}" if problem else cause
     if problem:
         return ValueError, f"the node is invalid: {problem}"
@@ -38,7 +38,7 @@ def _problem_of_node(
     model: onnx.ModelProto, node: onnx.NodeProto, schema: Any, scope: Scope
 ) -> str:
     if any(x.ref_attr_name or x.HasField("g") for x in node.attribute):
-        return ""  # these cannot be checked apart from their surroundings
+        return ""  # attribute references and subgraphs cannot be checked in isolation
     given: Mapping[str, Any] = {x: scope.values.get(x) for x in node.input}
     checked = onnx.NodeProto()
     checked.CopyFrom(node)

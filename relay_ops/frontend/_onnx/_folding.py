@@ -20,7 +20,7 @@ _INTEGERS, _FLOATS = ("int32", "int64"), ("float16", "bfloat16", "float32", "flo
 
 
 def fold(operator: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> tuple[Array, ...]:
-    """The node's results, or none if its converter must make them."""
+    """Returns the node's results, or an empty tuple if the node must go to its converter."""
     try:
         with np.errstate(all="ignore"):
             results = FOLDS[operator](*inputs, **attributes)
@@ -41,19 +41,19 @@ def _ints(given: Any) -> tuple[int, ...]:
 
 
 def _typed(function: Callable[..., Any], dtypes: Sequence[str] = ()) -> Callable[..., Any]:
-    """`function`, for operands of one type, which must be among `dtypes` if there are any."""
+    """Restricts `function` to operands of one type, which must be in `dtypes` if any are given."""
 
     def typed(*operands: Array) -> Any:
         (dtype,) = {str(x.dtype) for x in operands}
         _only_if(dtype in dtypes or not dtypes)
-        _only_if(len(operands) == getattr(function, "nin", len(operands)))  # or one is `out`
+        _only_if(len(operands) == getattr(function, "nin", len(operands)))  # an extra one is `out`
         return function(*operands)
 
     return typed
 
 
 def _rounded_once(function: np.ufunc) -> Callable[..., Any]:
-    """NumPy's own float32 functions are less exact than the C library's."""
+    """Runs a float32 ufunc in float64, as NumPy's float32 ones are less exact than C's."""
     wide = _typed(function)
     return _typed(lambda *xs: wide(*map(np.float64, xs)).astype(np.float32), ["float32"])
 
@@ -152,7 +152,7 @@ def _gather_nd(data: Array, indices: Array, batch_dims: int = 0) -> Any:
 
 
 def _spread(value: Any, x: Array, axis: int, block: int) -> Array:
-    """A scale or a zero point, ready to broadcast with `x`."""
+    """Returns a scale or a zero point in a shape that broadcasts with `x`."""
     if value is None or (not block and value.size == 1):
         return np.zeros((), np.int64) if value is None else value.reshape(())
     length = x.shape[axis := axis_in(axis, x.ndim)]

@@ -31,7 +31,7 @@ class OnnxGraph(tensors.Graph):
         self._loads: dict[Any, Expr] = {}  # what each variable in `_entries` reads
         self._named: list[tuple[Expr, Dim]] = []  # lengths that a kernel has computed
         self._pending: list[Requirement] = []  # conditions on data, which only a kernel can test
-        self._checked = 0  # how many of those some kernel makes
+        self._checked = 0  # how many of `_pending` a kernel already tests
 
     # Tensors
 
@@ -48,7 +48,7 @@ class OnnxGraph(tensors.Graph):
         return self._constants[id(value)][1]
 
     def op(self, operator: Callable[..., Node], value: Value, *arguments: Any) -> Node:
-        """A Relax operator of one tensor."""
+        """Emits a Relax operator whose first argument is the tensor `value`."""
         return self.emit(operator(self.tensor(value), *arguments))
 
     def load(self, node: Value, at: Coords) -> Expr:
@@ -65,7 +65,7 @@ class OnnxGraph(tensors.Graph):
         name: str = "",
         pattern: Pattern | None = None,
     ) -> Node:
-        """The kernel also reads the entries that it mentions, and makes the node's checks."""
+        """Emits a kernel that also loads the `entries` it uses, and tests the pending checks."""
 
         def guarded(at: Coords) -> Expr:
             value = element(at)
@@ -83,7 +83,7 @@ class OnnxGraph(tensors.Graph):
         return shape_of(node)
 
     def entries(self, value: Value) -> list[Any]:
-        """The elements of a small tensor or an attribute, as numbers or expressions."""
+        """Returns the elements of a small tensor or an attribute, as numbers or expressions."""
         if isinstance(value, int | float | list) or is_constant(value):
             return list(np.ravel(value).tolist())
         if is_symbolic(value):
@@ -110,7 +110,7 @@ class OnnxGraph(tensors.Graph):
         return super().simplify(substitute(length, aliases))
 
     def lengths(self, wanted: Sequence[Dim]) -> list[Dim]:
-        """`wanted`, fit for a shape. A kernel computes and checks those that depend on data."""
+        """Returns `wanted` as a shape. A kernel computes and checks lengths that depend on data."""
         found = [self.simplify(i64(x)) for x in wanted]
         if negative := [x for x in found if isinstance(x, int) and x < 0]:
             raise ValueError(f"a length is {negative[0]}")
@@ -127,14 +127,14 @@ class OnnxGraph(tensors.Graph):
         return [name for x in found if (name := name_of(x)) is not None]
 
     def is_plain(self, length: Any) -> bool:
-        """Whether it is integer arithmetic on other lengths."""
+        """Whether `length` is integer arithmetic on the graph's lengths alone."""
         from_floats = any(spec.is_float(x.value.ty.dtype) for x in collect(length, tirx.Cast))
         return not from_floats and all(x in self._lengths for x in collect(length, tirx.Var))
 
     # Checks
 
     def require_between(self, value: Dim, low: Dim, high: Dim, problem: str) -> None:
-        """A guard if the three are lengths, and otherwise a check in this node's kernels."""
+        """Requires `low <= value <= high`: in a guard if all are lengths, otherwise in a kernel."""
         requirement = self.requirement(value, low, high, problem)
         numbers = "{}, not {}" if low is high else "{} is outside {} to {}"
         holds, quoted = self.simplify(requirement.valid()), (value, low, high)
@@ -150,14 +150,14 @@ class OnnxGraph(tensors.Graph):
         return Requirement(i64(value), i64(low), i64(high), f"{self.place}: {problem} ({numbers})")
 
     def checked(self, value: Value) -> Value:
-        """`value`, through a kernel that makes the checks which no other has made."""
+        """Returns `value`, copied by a kernel that tests the pending checks if any are untested."""
         if self._checked == len(self._pending):
             return value
         return self.compute(shape_of(value), lambda at: self.load(value, at))
 
     @contextmanager
     def converting(self, operator: str) -> Iterator[None]:
-        """`operator` names the node's kernels and its errors."""
+        """Opens the scope of one node, whose kernels and errors are named after `operator`."""
         outer = self.place, self._pending, self._checked
         self.place, self._pending, self._checked = operator, [], 0
         yield

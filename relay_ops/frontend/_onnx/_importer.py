@@ -90,7 +90,7 @@ class Importer:
         except Exception as error:
             schema = _schema(node, scope.opsets)
             kind, cause = explained(error, self._model, node, schema, scope)
-            cause = cause.removeprefix(_PREFIX)  # of a node in a function or a branch
+            cause = cause.removeprefix(_PREFIX)  # an inner node's error already has the prefix
             raise kind(f"{_PREFIX}node {_name(node)!r} ({node.op_type}): {cause}") from error
         scope.values.update(zip(node.output, results, strict=False))
         scope.makers.update(dict.fromkeys(node.output, node))
@@ -199,7 +199,7 @@ def _function(
 
 
 def _bound(node: NodeProto, scope: Scope) -> NodeProto:
-    """`node`, with the attributes that it takes from the function around it."""
+    """Returns `node`, with its references to the enclosing function's attributes resolved."""
     if not any(x.ref_attr_name for x in node.attribute):
         return node
     bound = NodeProto()
@@ -246,7 +246,7 @@ def _parameter(value: onnx.ValueInfoProto, named: dict[str, Any]) -> relax.Var:
             return variable("length")
         return named.setdefault(dim.dim_param, variable(dim.dim_param))
 
-    is_optional = value.type.HasField("optional_type")  # a call must give it all the same
+    is_optional = value.type.HasField("optional_type")  # the caller must still pass it
     tensor = (value.type.optional_type.elem_type if is_optional else value.type).tensor_type
     try:
         if not tensor.HasField("shape") or not tensor.elem_type:
@@ -260,7 +260,7 @@ def _parameter(value: onnx.ValueInfoProto, named: dict[str, Any]) -> relax.Var:
 
 
 def _flattened(name: str, value: Value) -> list[tuple[str, Value]]:
-    """A sequence gives one output for each of its tensors."""
+    """Returns the named tensors of one output. A sequence has one for each of its elements."""
     parts = (
         [(f"{name}_{k}", x) for k, x in enumerate(value)]
         if isinstance(value, list)

@@ -1,4 +1,4 @@
-"""ONNX's indexing operators, as ours, and those that find indices."""
+"""Converters for ONNX's indexing operators, and for those that compute indices."""
 
 from functools import partial
 
@@ -155,7 +155,7 @@ converts("CumProd")(_running("mul"))
 def _unique(
     graph: OnnxGraph, x: Value, axis: int | None = None, sorted: int = 1
 ) -> tuple[Value, ...]:
-    """Sort the slices, and keep the first of each run."""
+    """Sorts the slices, and keeps the first of each run of equal ones."""
     if axis is None:
         x, axis = reshaped(graph, x, [product(shape_of(x))]), 0
     axis = axis_in(axis, rank_of(x))
@@ -186,7 +186,7 @@ def _unique(
 
 
 def _runs(graph: OnnxGraph, keys: Value) -> tuple[Value, Value]:
-    """The order that sorts each column, and where in it a run of equal keys begins."""
+    """Returns the order that sorts each column, and a mask of where runs of equal keys begin."""
     ordered, order = top(graph.builder, graph.tensor(keys), 0, False, shape_of(keys)[0])
 
     def begins_run(at: Coords) -> Expr:
@@ -197,7 +197,10 @@ def _runs(graph: OnnxGraph, keys: Value) -> tuple[Value, Value]:
 
 
 def _sort_keys(graph: OnnxGraph, x: Value, axis: int) -> Value:
-    """A column that sorts as the slices do. Each round joins the ranks of pairs of columns."""
+    """Returns one key for each slice along `axis`, such that the keys sort as the slices do.
+
+    Each round replaces pairs of columns by their combined ranks, until one column is left.
+    """
     length, others = shape_of(x)[axis], replaced(shape_of(x), axis)
     if not isinstance(width := tir.static(product(others)), int):
         raise NotImplementedError("the slices along axis must have a static size")

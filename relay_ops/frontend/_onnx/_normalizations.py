@@ -22,7 +22,7 @@ from ._values import Value, axis_in, dtype_of, rank_of, shape_of
 def _normalised(
     normalise: Any, graph: OnnxGraph, x: Value, axis: int | None = None, *, use: Use
 ) -> Value:
-    if use.opset < 13:  # it then covered every axis from `axis` on
+    if use.opset < 13:  # these opsets normalise over every axis from `axis` on
         rows = apply(graph, "Flatten", x, axis=1 if axis is None else axis)
         return reshaped(graph, _normalised(normalise, graph, rows, use=Use()), shape_of(x))
     axis = axis_in(-1 if axis is None else axis, rank_of(x))
@@ -32,7 +32,7 @@ def _normalised(
 
 
 def _log_softmax(graph: OnnxGraph, x: Value, axis: int) -> Value:
-    """The largest term is left out of the sum, so that a logarithm near 0 keeps its digits."""
+    """Leaves the largest term out of the sum and uses log1p, so results near 0 stay precise."""
     zero, one = (tir.constant(k, dtype_of(x)) for k in (0, 1))
     shifted = apply(graph, "Sub", x, combined("max", graph, x, [axis]))
     others, ties = (
@@ -77,7 +77,10 @@ def _layer_normalization(
 
 
 def _moments(graph: OnnxGraph, x: Value, axes: list[int]) -> tuple[Value, Value]:
-    """From the deviations: ONNX's own function subtracts two large means, and loses digits."""
+    """Returns the mean, and the variance computed from the deviations.
+
+    ONNX's own function subtracts two large means, which loses precision.
+    """
     x = cast(graph, x, accumulator(dtype_of(x)))
     mean = averaged(graph, x, axes)
     return mean, averaged(graph, mapped(graph, lambda a, b: (a - b) * (a - b), x, mean), axes)
@@ -92,7 +95,7 @@ def _standardised(
     scale: Value,
     bias: Value,
 ) -> tuple[Value, Value]:
-    """The result, and one over the standard deviation."""
+    """Returns `x` normalised, scaled and shifted, and the inverse of the standard deviation."""
     real = accumulator(dtype_of(x))
     inverse = mapped(
         graph, lambda v: 1 / tirx.sqrt(v.astype(real) + tir.constant(epsilon, real)), variance

@@ -17,7 +17,7 @@ from ._values import Value, axis_in, dtype_named, dtype_of, rank_of, replaced, s
 def _parameter(
     graph: OnnxGraph, value: Value, x: Value, axis: int, block: int
 ) -> Callable[[Coords], Expr]:
-    """Reads a scale or a zero point: one for the tensor, for each slice, or for each block."""
+    """Returns a reader of a scale or a zero point, which is per tensor, per axis or per block."""
     if value is None:
         return lambda at: i64(0)
     if not block and spec.is_one(spec.product(shape_of(value))):

@@ -20,17 +20,20 @@ _DOMAIN, _FUSED = "takeput", "GatherDequantized"
 
 
 def with_fused_gathers(graph: onnx.GraphProto) -> list[NodeProto]:
-    """The nodes, with a Gather of a DequantizeLinear as one. The latter stays if others read it."""
-    makers = {x.output[0]: x for x in graph.node if _is(x, "DequantizeLinear")}
+    """Returns the nodes, with each Gather of a DequantizeLinear fused into one node.
+
+    The DequantizeLinear stays if anything else reads it.
+    """
+    makers = {x.output[0]: x for x in graph.node if _is_op(x, "DequantizeLinear")}
     nodes = [
-        _fused(makers[x.input[0]], x) if _is(x, "Gather") and x.input[0] in makers else x
+        _fused(makers[x.input[0]], x) if _is_op(x, "Gather") and x.input[0] in makers else x
         for x in graph.node
     ]
     read = {*_names_read(nodes), *(x.name for x in graph.output)}
-    return [x for x in nodes if not _is(x, "DequantizeLinear") or x.output[0] in read]
+    return [x for x in nodes if not _is_op(x, "DequantizeLinear") or x.output[0] in read]
 
 
-def _is(node: NodeProto, operator: str) -> bool:
+def _is_op(node: NodeProto, operator: str) -> bool:
     is_standard = node.op_type == operator and node.domain in ("", "ai.onnx")
     return is_standard and bool(node.input and node.output)
 
@@ -118,7 +121,7 @@ def _as_bytes(value: Value) -> Value:
 def _as_table(
     codes: Any, scale: Any, zero: Any, axis: int, block: int, bits: int
 ) -> QuantizedConstant | None:
-    """For a constant matrix of bytes whose blocks, if it has any, lie along its rows."""
+    """Returns a quantised table, or None unless it is constant bytes with any blocks along rows."""
     if not all(x is None or is_constant(x) for x in (codes, scale, zero)) or codes.ndim != 2:
         return None
     per_tensor, along_rows, width = scale.size == 1 and not block, axis in (1, -1), codes.shape[1]

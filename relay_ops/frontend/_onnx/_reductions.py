@@ -27,7 +27,7 @@ from ._values import (
     shape_of,
 )
 
-Reduction = Callable[[OnnxGraph, Value, list[int]], Value]  # each axis is left with a length of 1
+Reduction = Callable[[OnnxGraph, Value, list[int]], Value]  # reduced axes stay, with length 1
 _ON_LENGTHS = {"add": operator.add, "mul": operator.mul, "max": tirx.max, "min": tirx.min}
 
 
@@ -91,7 +91,7 @@ def _reduce(
     kept = [select(mark, 1, dim) for mark, dim in zip(marks, own, strict=True)]
     if all(isinstance(mark, tirx.IntImm) for mark in marks):
         result = reduction(graph, x, [axis for axis, mark in enumerate(marks) if int(mark)])
-    else:  # each axis becomes one that stays and one that is reduced, and one of the two is 1
+    else:  # the axes are dynamic: split each into a kept and a reduced axis, one of length 1
         gone = [select(mark, dim, 1) for mark, dim in zip(marks, own, strict=True)]
         x = reshaped(graph, x, [dim for pair in zip(kept, gone, strict=True) for dim in pair])
         result = reduction(graph, x, list(range(1, 2 * len(own), 2)))
@@ -117,7 +117,7 @@ for _name, _reduction in REDUCTIONS.items():
     converts(f"Reduce{_name}")(partial(_reduce, _reduction))
 
 
-def _winner(
+def _arg_extreme(
     combiner: str,
     graph: OnnxGraph,
     x: Value,
@@ -131,5 +131,5 @@ def _winner(
     return reshaped(graph, found, replaced(own, axis, 1)) if keepdims else found
 
 
-converts("ArgMax")(partial(_winner, "max"))
-converts("ArgMin")(partial(_winner, "min"))
+converts("ArgMax")(partial(_arg_extreme, "max"))
+converts("ArgMin")(partial(_arg_extreme, "min"))

@@ -31,7 +31,7 @@ from ._values import (
 
 @dataclass(frozen=True)
 class Use:
-    """What a converter may need to know of its node. It asks with a parameter called `use`."""
+    """The node's opset and number of outputs, passed to a converter with a `use` parameter."""
 
     opset: int = 21
     outputs: int = 1
@@ -55,7 +55,7 @@ def converts(*names: str, moves: slice | None = None) -> Callable[[Any], Any]:
 
 
 def apply(graph: OnnxGraph, operator: str, *inputs: Value, **attributes: Any) -> Value:
-    """An operator with one result, for converters that are made of others."""
+    """Converts an operator and returns its first result, for converters built on others."""
     return convert(graph, operator, inputs, attributes, Use())[0]
 
 
@@ -89,7 +89,10 @@ def _folded(
     attributes: Mapping[str, Any],
     use: Use,
 ) -> tuple[Value, ...]:
-    """The results without a kernel, or none. An expression is moved as its number in a list."""
+    """Returns the results if they need no kernel, and otherwise an empty tuple.
+
+    To move symbolic elements, it folds the operator on their indices in a list.
+    """
     if operator == "Split":
         attributes = {**attributes, "outputs": use.outputs}
     if all(x is None or is_constant(x) for x in inputs):
@@ -99,7 +102,7 @@ def _folded(
     moved = range(len(inputs))[moves]
     if not all(x is None or is_constant(x) or k in moved for k, x in enumerate(inputs)):
         return ()
-    # A shape that is joined from known and computed parts keeps the known ones.
+    # One known input is enough, so that a Concat of shapes keeps the lengths that are known.
     if not any(map(is_known, inputs[moves])) or not all(map(is_small, inputs[moves])):
         return ()
     dtype, numbered = dtype_of(inputs[moves][0]), list(inputs)

@@ -1,4 +1,4 @@
-"""The names that a node can see, and a graph that is the attribute of a node."""
+"""The scope of names that a node can see, and the subgraphs that nodes hold as attributes."""
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from ._values import Value
 class Scope:
     opsets: Mapping[str, int]
     values: ChainMap[str, Value] = field(default_factory=ChainMap)
-    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of a function
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of the function
     makers: ChainMap[str, onnx.NodeProto] = field(default_factory=ChainMap)
 
     def inside(self, graph: onnx.GraphProto, inputs: Sequence[Value]) -> "Scope":

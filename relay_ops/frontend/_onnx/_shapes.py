@@ -71,7 +71,7 @@ def reshaped(graph: OnnxGraph, x: Value, shape: Sequence[Dim]) -> Value:
 def _reshape(graph: OnnxGraph, x: Value, shape: Value, allowzero: int = 0) -> Value:
     own, wanted = shape_of(x), [i64(dim) for dim in graph.entries(shape)]
     for axis, (dim, old) in enumerate(zip(wanted, own, strict=False)):
-        # A length of the model's that happens to be 0 is not taken as a request to copy another.
+        # A 0 copies the input's length, unless it is a symbolic length that is 0 at run time.
         if not allowzero and (tir.is_constant(dim, 0) or not graph.proves(dim >= 0)):
             wanted[axis] = i64(graph.simplify(select(dim.equal(0), old, dim)))
     is_open = [tir.constant(False, "bool") if graph.proves(x >= 0) else x.equal(-1) for x in wanted]
@@ -85,7 +85,7 @@ def _reshape(graph: OnnxGraph, x: Value, shape: Value, allowzero: int = 0) -> Va
 
 
 def _quotient(graph: OnnxGraph, above: Sequence[Dim], below: Sequence[Dim]) -> Dim:
-    """The product of one list over that of another, with their common factors cancelled."""
+    """Returns the product of `above` over that of `below`, with common factors cancelled."""
 
     def factors(dim: Any) -> list[Expr]:
         return factors(dim.a) + factors(dim.b) if isinstance(dim, tirx.Mul) else [i64(dim)]
@@ -101,7 +101,7 @@ def _quotient(graph: OnnxGraph, above: Sequence[Dim], below: Sequence[Dim]) -> D
 
 
 def marked_axes(graph: OnnxGraph, axes: Value, rank: int) -> list[Expr]:
-    """For each axis, whether `axes` lists it."""
+    """Returns a condition for each axis, which holds if `axes` lists it."""
     listed = [i64(axis) for axis in graph.entries(axes)]
     for axis in listed:
         graph.require_between(axis, -rank, rank - 1, "an axis is out of range")
@@ -162,7 +162,7 @@ def _transpose(graph: OnnxGraph, x: Value, perm: list[int] | None = None) -> Val
 def _expand(graph: OnnxGraph, x: Value, shape: Value) -> Value:
     own, wanted = shape_of(x), graph.entries(shape)
     for back in range(-min(len(own), len(wanted)), 0):
-        if not graph.is_plain(wanted[back]) and not is_one(own[back]):  # data may well say 1
+        if not graph.is_plain(wanted[back]) and not is_one(own[back]):  # it may be 1 at run time
             wanted[back] = select(wanted[back].equal(1), own[back], wanted[back])
     shape = graph.lengths(graph.broadcast([wanted, own]))
     is_same = len(own) == len(shape) and all(map(graph.same, own, shape))
@@ -194,7 +194,7 @@ def _concat(graph: OnnxGraph, *inputs: Value, axis: int) -> Value:
 
 
 def strided(graph: OnnxGraph, x: Value, spans: Mapping[int, tuple[Dim, Dim, Dim]]) -> Value:
-    """`spans` has a start, a step and a count for some axes."""
+    """Returns a strided slice of `x`. `spans` maps an axis to its start, step and count."""
     own = shape_of(x)
     whole = [spans.get(axis, (0, 1, dim)) for axis, dim in enumerate(own)]
     shape = graph.lengths([count for *_, count in whole])
@@ -231,15 +231,15 @@ def _slice(
             for target, *given in zip(listed, *columns, strict=True):
                 here = (target % len(own)).equal(axis)
                 bounds = [
-                    select(here, _limited(graph, new), old)
+                    select(here, _clamped_bound(graph, new), old)
                     for new, old in zip(given, bounds, strict=True)
                 ]
             spans[axis] = _span(graph, i64(dim), *bounds)
     return strided(graph, x, spans)
 
 
-def _limited(graph: OnnxGraph, bound: Dim) -> Expr:
-    """So that sums of bounds cannot overflow."""
+def _clamped_bound(graph: OnnxGraph, bound: Dim) -> Expr:
+    """Clamps a slice's bound, unless it is made of lengths, so that sums cannot overflow."""
     if not isinstance(bound, int) and graph.is_plain(bound):
         return i64(bound)
     return tirx.max(tirx.min(i64(bound), MAX_AXIS_LENGTH), -MAX_AXIS_LENGTH)
@@ -339,7 +339,7 @@ def _pad(
     def element(at: Coords) -> Expr:
         source = [k - a for k, a in zip(at, before, strict=True)]
         for k in padded:
-            source[k] = first[k] + _FOLDS[mode](source[k] - first[k], tirx.max(left[k], 1))
+            source[k] = first[k] + _PAD_MODES[mode](source[k] - first[k], tirx.max(left[k], 1))
         return graph.load(x, source)
 
     return graph.compute(shape, element)
@@ -349,7 +349,7 @@ def _reflected(coord: Expr, length: Expr) -> Expr:
     return length - 1 - tirx.abs(coord % tirx.max(2 * length - 2, 1) - (length - 1))
 
 
-_FOLDS = {
+_PAD_MODES = {
     "edge": lambda coord, length: tirx.max(tirx.min(coord, length - 1), 0),
     "wrap": lambda coord, length: coord % length,
     "reflect": _reflected,

@@ -1,4 +1,4 @@
-"""TVM's converters, for convolutions, pools and the like, held to what they really read."""
+"""Runs TVM's converters for convolutions, pools and so on, and refuses attributes they ignore."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ STOCK = {("", x) for x in _STANDARD.split()} | {("com.microsoft", x) for x in _M
 
 
 class _Attributes(dict[str, Any]):
-    """Notes which attributes the converter asks for."""
+    """Records which attributes the converter reads."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         super().__init__(given)
@@ -58,7 +58,7 @@ def convert_with_tvm(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         result = graph.builder.normalize(converter(graph.builder, tensors, given, [{}, {}]))
-    for name in sorted(given.unread - {"kernel_shape"}):  # the weights tell that
+    for name in sorted(given.unread - {"kernel_shape"}):  # the weights' shape implies it
         if not _is_default(attributes[name], defaults.get(name), name):
             raise NotImplementedError(f"the attribute {name}={attributes[name]} is not supported")
     if isinstance(result.ty, relax.TensorType):
@@ -69,7 +69,7 @@ def convert_with_tvm(
 def _padded_to_output_shape(
     image: Shape, kernel: Shape, attributes: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The same transposed convolution, by the attributes that TVM reads."""
+    """Returns a ConvTranspose's attributes, with `output_shape` turned into pads that TVM reads."""
     if not isinstance(product([*image[2:], *kernel[2:]]), int):
         raise NotImplementedError("output_shape needs static spatial lengths")
     rest, sizes = dict(attributes), np.array(kernel[2:])
@@ -85,7 +85,7 @@ def _padded_to_output_shape(
 def _prepared(
     graph: OnnxGraph, operator: str, inputs: Sequence[Value], attributes: Mapping[str, Any]
 ) -> Sequence[Value]:
-    """The inputs, with the checks and corrections that TVM's converter lacks."""
+    """Returns the inputs, after the checks and corrections that TVM's converter lacks."""
     if "SAME" in attributes.get("auto_pad", "") and not isinstance(
         product(shape_of(inputs[0])[2:]), int
     ):
@@ -100,7 +100,7 @@ def _prepared(
         if attributes["mode"] != "avg":
             raise NotImplementedError(f"the mode {attributes['mode']} is not supported")
         if attributes.get("coordinate_transformation_mode") == "half_pixel":
-            # It shifts a box by half a pixel before scaling it, where ONNX does so after.
+            # TVM shifts a box by half a pixel before scaling it, where ONNX does so after.
             shift = np.array(0.5 - 0.5 / attributes["spatial_scale"], dtype_of(boxes))
             boxes = apply(graph, "Add", boxes, shift)
         every_image = graph.compute(shape_of(x)[:1], lambda at: at[0])

@@ -16,7 +16,7 @@ _COMMUTATIVE = ("Add", "Mul", "Equal")
 
 @dataclass(frozen=True)
 class Term:
-    """An operator whose result changes from turn to turn, or with no inputs a carried value."""
+    """An operator whose result varies between iterations. With no inputs, it is a carried value."""
 
     operator: str
     inputs: Sequence[Any] = ()  # in a pattern, also holes, and numbers for constants
@@ -24,14 +24,14 @@ class Term:
 
 
 class Outside(NamedTuple):
-    """A value that is the same in every turn."""
+    """A value that is the same in every iteration."""
 
     name: str
     value: Value
 
 
 class Hole(NamedTuple):
-    """In a pattern, this stands for one value from outside, wherever it appears."""
+    """A pattern variable. It matches a loop-invariant value, the same one wherever it appears."""
 
     name: str
 
@@ -41,7 +41,7 @@ def op(operator: str, *inputs: Any, **attributes: Any) -> Term:
 
 
 def match(pattern: Any, tree: Any, found: Mapping[str, Outside]) -> dict[str, Outside] | None:
-    """`found` with what the holes of `pattern` stand for, or None if it does not match."""
+    """Returns `found` plus the values of the pattern's holes, or None if `tree` does not match."""
     if isinstance(pattern, Term):
         if not isinstance(tree, Term) or len(pattern.inputs) != len(tree.inputs):
             return None
@@ -73,7 +73,7 @@ def _is_same(first: Value, second: Value) -> bool:
 
 
 def results_of(body: Subgraph, inputs: Sequence[Any]) -> tuple[list[Any], Scope]:
-    """A tree for each result, and the body's scope. What no turn changes is converted."""
+    """Returns a tree for each result, and the body's scope. Converts the loop-invariant nodes."""
     scope = body.outer.inside(body.proto, inputs)
     return _trees(body, body.proto, scope), scope
 

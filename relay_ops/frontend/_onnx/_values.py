@@ -52,7 +52,7 @@ def dtype_of(value: Value) -> str:
 
 
 def is_small(value: Value) -> bool:
-    """Whether `value` is fit to be held as expressions."""
+    """Whether `value` is a bool, int32 or int64 tensor small enough to hold as TIR expressions."""
     size = spec.product(shape_of(value))
     is_exact = dtype_of(value) in ("bool", "int32", "int64")
     return is_exact and isinstance(size, int) and size <= MAX_SYMBOLIC_SIZE

@@ -1,4 +1,4 @@
-"""Sampling, resizing and non-maximum suppression, which choose their own indices."""
+"""Sampling, resizing and non-maximum suppression, which compute the indices that they read."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ from ._values import Value, axis_in, dtype_of, replaced, shape_of
 
 
 def _real(number: Any) -> Expr:
-    """ONNX Runtime and PyTorch place samples in float32, which decides the ties."""
+    """Casts to float32, as ONNX Runtime and PyTorch do for coordinates, so ties round alike."""
     return (
         tir.constant(number, "float32")
         if isinstance(number, int | float)
@@ -38,7 +38,7 @@ _NEAREST: dict[str, Callable[[Expr], Expr]] = {
 
 
 def _source(how: str, at: Expr, scale: Expr, old: Expr, new: Expr, roi: list[Expr]) -> Expr:
-    """Where output sample `at` lies on the input's axis."""
+    """Returns the coordinate on the input's axis of the output sample `at`."""
     centred, spread = (at + 0.5) / scale - 0.5, tirx.max(new - 1, _real(1))
     if how == "tf_crop_and_resize":
         inside = roi[0] * (old - 1) + at * (roi[1] - roi[0]) * (old - 1) / spread
@@ -88,7 +88,7 @@ def _resize(
         raise NotImplementedError("antialias and keep_aspect_ratio_policy are not supported")
     if mode == "cubic" and not is_float(dtype):
         raise NotImplementedError("cubic interpolation of integers is not supported")
-    if mode == "linear" and not is_float(dtype):  # which ONNX Runtime truncates
+    if mode == "linear" and not is_float(dtype):  # ONNX Runtime truncates the float result
         x = cast(graph, x, "float32")
     if use.opset < 11:
         inputs, how, nearest_mode = (None, *(inputs or [scales])), "asymmetric", "floor"
@@ -185,7 +185,7 @@ def _non_max_suppression(
     best, order = top(graph.builder, graph.tensor(scores), 2, True, count)
 
     def corner(at: Coords) -> Expr:
-        """The lower corner, then the upper."""
+        """Returns a coordinate of a box: 0 and 1 are its lower corner, and 2 and 3 its upper."""
         first, second = (graph.load(boxes, [*at[:2], at[2] % 2 + k]) for k in (0, 2))
         if center_point_box:
             return select(at[2] < 2, first - second / 2, first + second / 2)
