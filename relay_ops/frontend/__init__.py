@@ -1,4 +1,4 @@
-"""Importers. Each gives a module that computes what its source does, or refuses it by name."""
+"""Importers. Each returns a module that computes what its source does, or names what it refuses."""
 
 from typing import TYPE_CHECKING
 

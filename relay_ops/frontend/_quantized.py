@@ -1,4 +1,4 @@
-"""A model's constant table of codes, which gathers and bags read without widening it."""
+"""A model's quantised constant table, which gathers and bags read without dequantising it all."""
 
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ class QuantizedConstant(NamedTuple):
     def bags(
         self, indices: Node, offsets: Any, reduce: str, weights: Any, mode: str, **named: Any
     ) -> Node:
-        """The arguments are those of `embedding_bag`."""
+        """Returns a call of `quantized_bag` on this table, given `embedding_bag`'s arguments."""
         operands = self.scales, self.codes, indices, self.biases, self.zero_points, offsets, weights
         named |= dict(zip(("bits", "block", "width"), self.form, strict=True))
         arguments = spec.quantized_bag.split(*operands, reduce=reduce, mode=mode, **named)

@@ -1,4 +1,4 @@
-"""Tensor functions for importers: right for NaN, for empty axes and for run-time lengths."""
+"""Tensor functions for both importers, which handle NaN, empty axes and run-time lengths."""
 
 from ._elementwise import apply, arange, cast, full, integer_power, scalar, where, wide_type
 from ._formulas import FORMULAS, is_nan, is_true, narrowed

@@ -16,18 +16,19 @@ from ..._nodes import Node
 from ._formulas import FORMULAS, Formula, is_true, narrowed
 from ._graph import Graph, dtype_of
 
-# Relax writes a constant into these kernels, and TVM then makes `x * 0` zero and `x / c` a product.
-# It also logs a warning for each constant power of 3 or more.
-_REWRITTEN = {"multiply": tirx.Mul, "divide": tirx.Div, "power": FORMULAS["pow"]}
+# These replace Relax's operators where an operand is a constant. Relax inlines the constant,
+# and TVM then rewrites `x * 0` to zero and `x / c` to a product.
+# TVM also logs a warning for each constant power of 3 or more.
+_FORMULAS_FOR_CONSTANTS = {"multiply": tirx.Mul, "divide": tirx.Div, "power": FORMULAS["pow"]}
 
 
 def wide_type(dtype: str) -> str:
-    """The type to compute in. Integers widen because TVM leaves their overflow undefined."""
+    """Returns the type to compute in. Integers widen, as TVM leaves their overflow undefined."""
     return accumulator(dtype) if is_float(dtype) or dtype == "uint64" else "int64"
 
 
 def pointwise(graph: Graph, name: str, formula: Formula, *operands: Node) -> Node:
-    """`formula` of the tensors, which broadcast."""
+    """Applies `formula` to the operands elementwise, with broadcasting."""
     shape = graph.broadcast(list(map(graph.shape_of, operands)))
     readers = [graph.reader(node, shape) for node in operands]
     return graph.compute(
@@ -51,7 +52,7 @@ def cast(graph: Graph, a: Node, dtype: str) -> Node:
 
 
 def scalar(graph: Graph, number: Any, dtype: str) -> Node:
-    """A number or a symbolic one, as a 0-d tensor."""
+    """Returns a Python number or a symbolic one as a 0-d tensor."""
     if not isinstance(number, bool | int | float):
         return cast(graph, graph.compute((), lambda at: number, "scalar", Pattern.BROADCAST), dtype)
     if dtype == "bfloat16":  # NumPy has no such type
@@ -61,13 +62,13 @@ def scalar(graph: Graph, number: Any, dtype: str) -> Node:
 
 
 def apply(graph: Graph, name: str, *operands: Node) -> Node:
-    """One of `FORMULAS` or of Relax's elementwise operators, on tensors of one type."""
+    """Applies `name`, from `FORMULAS` or Relax's elementwise operators, to tensors of one type."""
     dtype = dtype_of(operands[0])
     wide = [cast(graph, operand, wide_type(dtype)) for operand in operands]
     if name in FORMULAS:
         result = pointwise(graph, name, FORMULAS[name], *wide)
-    elif name in _REWRITTEN and any(isinstance(x, tvm.ir.GenericConst) for x in wide):
-        result = pointwise(graph, name, _REWRITTEN[name], *wide)
+    elif name in _FORMULAS_FOR_CONSTANTS and any(isinstance(x, tvm.ir.GenericConst) for x in wide):
+        result = pointwise(graph, name, _FORMULAS_FOR_CONSTANTS[name], *wide)
     elif name == "integer_power":
         result = integer_power(graph, *wide)
     else:
@@ -77,7 +78,7 @@ def apply(graph: Graph, name: str, *operands: Node) -> Node:
 
 
 def _by_squaring(bases: te.Tensor, exponents: te.Tensor) -> te.Tensor:
-    """The products wrap. A negative power is 0, unless the base is 1 or -1."""
+    """Computes integer powers, which wrap. A negative power is 0, unless the base is 1 or -1."""
 
     def write(code: Code, results: Buffer) -> None:
         with code.loop("flat", product(bases.shape), tirx.ForKind.PARALLEL) as flat:
@@ -96,7 +97,7 @@ def _by_squaring(bases: te.Tensor, exponents: te.Tensor) -> te.Tensor:
 
 
 def integer_power(graph: Graph, base: Node, exponent: Node) -> Node:
-    """Of two int64 tensors."""
+    """Returns `base ** exponent` for two int64 tensors, with broadcasting."""
     aligned, shape = graph.aligned([base, exponent])
     lengths = [i64(dim) for dim in shape]
     operands = [graph.emit(relax.op.broadcast_to(x, lengths)) for x in aligned]
@@ -113,5 +114,5 @@ def full(graph: Graph, shape: Sequence[Dim], number: Any, dtype: str) -> Node:
 
 
 def arange(graph: Graph, shape: Sequence[Dim], axis: int = 0) -> Node:
-    """Each element's coordinate along `axis`."""
+    """Returns a tensor in which each element is its own coordinate along `axis`."""
     return graph.compute(shape, lambda at: i64(at[axis]), "arange", Pattern.BROADCAST)

@@ -1,7 +1,8 @@
 """Elementwise functions on TIR scalars of type float32, float64, int64 or uint64.
 
-TVM's own treat floats as reals: they fold `x != x`, turn `not a < b` into `a >= b`, and lose NaN in
-a max. Several of its transcendental functions are short series, so these call the C library.
+TVM's versions treat floats as reals: they fold `x != x`, turn `not a < b` into `a >= b`, and lose
+NaN in a max. Several of TVM's transcendental functions are short series, so ours call the C
+library.
 """
 
 import operator
@@ -27,14 +28,14 @@ def _like(number: float, x: Expr) -> Expr:
     return constant(number, dtype_of(x))
 
 
-def _against_infinity(compare: Formula, x: Expr) -> Expr:
+def _compare_bits_with_infinity(compare: Formula, x: Expr) -> Expr:
     if not is_float(dtype_of(x)):
         return FALSE
     bits = bits_of(x)
     return compare(bits & tirx.max_value(dtype_of(bits)), _like(_INFINITY_BITS[dtype_of(x)], bits))
 
 
-is_nan = partial(_against_infinity, tirx.GT)
+is_nan = partial(_compare_bits_with_infinity, tirx.GT)
 
 
 def _compare(compare: Formula, a: Expr, b: Expr) -> Expr:
@@ -46,9 +47,9 @@ def is_true(x: Expr) -> Expr:
 
 
 def narrowed(x: Expr, dtype: str) -> Expr:
-    """`x` in the type `dtype`. For bfloat16, `x` is a float32.
+    """Casts `x` to `dtype`. For bfloat16, `x` must be a float32, and is rounded explicitly.
 
-    It is rounded here, since TVM rounds to bfloat16 only when it stores, and can then undo a NaN.
+    TVM rounds to bfloat16 only when it stores, and can then turn a NaN into a number.
     """
     if dtype != "bfloat16":
         return x.astype(dtype)
@@ -68,7 +69,10 @@ def _rounding(function: Formula, x: Expr) -> Expr:
 
 
 def _integer_division(divide: Formula, by_minus_one: Formula, a: Expr, b: Expr) -> Expr:
-    """The CPU traps on a divisor of 0, and on the least integer over -1."""
+    """Divides without a CPU trap: a divisor of 0 is an error, and -1 uses `by_minus_one`.
+
+    The CPU would trap on the least integer over -1.
+    """
     if isinstance(b, tirx.IntImm) and int(b) > 0:
         return divide(a, b)
     zero, one = _like(0, a), _like(1, a)
@@ -91,7 +95,7 @@ def _has_other_sign(rest: Expr, b: Expr) -> Expr:
 
 
 def _remainder(a: Expr, b: Expr) -> Expr:
-    """With the sign of the divisor."""
+    """Returns the remainder that has the sign of the divisor."""
     if not is_float(dtype_of(a)):
         return _integer_division(tirx.floormod, partial(_like, 0), a, b)
     rest = _fmod(a, b)
@@ -130,7 +134,7 @@ FORMULAS: dict[str, Formula] = {
     "equal": partial(_compare, tirx.EQ),
     "not_equal": lambda a, b: tirx.any(tirx.NE(a, b), is_nan(a), is_nan(b)),
     "isnan": is_nan,
-    "isinf": partial(_against_infinity, tirx.EQ),
+    "isinf": partial(_compare_bits_with_infinity, tirx.EQ),
     "signbit": lambda x: (bits_of(x) if is_float(dtype_of(x)) else x) < 0,
     "maximum": lambda a, b: tirx.Select(tirx.any(a > b, is_nan(a)), a, b),
     "minimum": lambda a, b: tirx.Select(tirx.any(a < b, is_nan(a)), a, b),

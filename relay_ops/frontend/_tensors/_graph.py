@@ -31,7 +31,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.builder: Builder = relax.BlockBuilder()
-        self.place = "model"  # what a failed guard names
+        self.place = "model"  # the location that a failed guard's message starts with
         self._analyzer = tvm.sym.Analyzer()
         self._tensors = Placeholders(self.builder)
         self._lengths: set[Any] = set()
@@ -43,11 +43,11 @@ class Graph:
     # Tensors
 
     def tensor(self, value: Any) -> Node:
-        """An importer may hold some tensors in forms of its own, until the graph needs them."""
+        """Returns `value` as a Relax tensor. Importers override this for their own values."""
         return value
 
     def emit(self, call: Node) -> Node:
-        """A variable for the result, whose every length has a name."""
+        """Binds `call` to a variable, with a symbol for each unknown length, and returns it."""
         is_bound = isinstance(call, relax.Var)
         node = shaped(self.builder, call if is_bound else self.builder.emit(call))
         self.know_lengths(node.ty)
@@ -58,7 +58,7 @@ class Graph:
         return [self.emit(relax.TupleGetItem(both, k)) for k in range(len(both.ty.fields))]
 
     def positions(self, mask: Node) -> Node:
-        """The flat positions of a mask's true elements."""
+        """Returns the flat positions of a mask's true elements, computed once for each mask."""
         if mask not in self._positions:
             self._positions[mask] = self.emit(true_positions(self.builder, mask))
         return self._positions[mask]
@@ -68,7 +68,7 @@ class Graph:
     def compute(
         self, shape: Sequence[Dim], element: Element, name: str = "", pattern: Pattern | None = None
     ) -> Node:
-        """A kernel whose elements may use any of the graph's lengths, and `load` its tensors."""
+        """Emits a kernel. `element` may use any of the graph's lengths, and `load` its tensors."""
         result = te.compute(list(map(i64, shape)), lambda *at: element(at), name or "compute")
         return self.kernel(result, pattern)
 
@@ -79,7 +79,7 @@ class Graph:
         return self._tensors[self.tensor(node)](*at)
 
     def reader(self, node: Node, shape: Sequence[Dim]) -> Element:
-        """Reads `node` as if it were broadcast to `shape`."""
+        """Returns a function that reads `node` as if it were broadcast to `shape`."""
         own, ones = self.shape_of(node), []
         if len(own) > len(shape):
             raise ValueError(f"a tensor of rank {len(own)} cannot broadcast to rank {len(shape)}")
@@ -100,7 +100,7 @@ class Graph:
         return shape_of(node)
 
     def know_lengths(self, root: Any) -> None:
-        """Takes every symbol in `root` for a length, which is never negative."""
+        """Declares every symbol in `root` to be a length, and so never negative."""
         for length in tir.collect(root, tirx.Var):
             if length not in self._lengths:
                 self._lengths.add(length)
@@ -117,7 +117,7 @@ class Graph:
         return tir.equal(one, other) or tir.is_constant(self.simplify(one - other), 0)
 
     def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
-        """Of two lengths that may differ, the result has the simpler."""
+        """Returns the broadcast shape, unchecked, with the simpler of lengths that may differ."""
 
         def rank(dim: Dim) -> tuple[bool, ...]:
             is_static = isinstance(dim, int)
@@ -132,7 +132,10 @@ class Graph:
     # Checks
 
     def require(self, condition: Expr | bool, problem: str, *quoted: Dim) -> None:
-        """Raise ValueError unless a condition on lengths holds. Each `{}` quotes a length."""
+        """Adds a guard that raises ValueError unless a condition on lengths holds.
+
+        Each `{}` in `problem` is filled with a length from `quoted`.
+        """
         holds: Any = condition if isinstance(condition, bool) else self.simplify(condition)
         if (isinstance(holds, int) and holds) or any(tir.equal(holds, x) for x in self._required):
             return
@@ -154,7 +157,7 @@ class Graph:
             )
 
     def agree(self, node: Node, shape: Sequence[Dim], problem: str = "") -> Node:
-        """`node`, with its lengths written as `shape`. A length of 1 stands in for no other."""
+        """Returns `node` with the lengths `shape`, which must equal its own. No 1 broadcasts."""
         if len(own := self.shape_of(node)) != len(shape):
             raise ValueError(f"expected a tensor of rank {len(shape)}, not {len(own)}")
         if all(map(self.same, own, shape)):
@@ -164,12 +167,12 @@ class Graph:
         return self.emit(rename_call(self.builder, self.tensor(node), shape))
 
     def aligned(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Dim]]:
-        """Tensors whose lengths provably broadcast, and the shape that they broadcast to."""
+        """Returns the tensors with lengths that provably broadcast, and their common shape."""
         common = self.broadcast(list(map(self.shape_of, nodes)))
         return [self.fit(node, common) for node in nodes], common
 
     def fit(self, node: Node, shape: Sequence[Dim]) -> Node:
-        """`node` as Relax can broadcast it to `shape`: each length is that one, or a static 1."""
+        """Prepares `node` for Relax to broadcast: each length is that of `shape`, or a static 1."""
         own = self.shape_of(node)
         wanted = [
             x if is_one(x) else y for x, y in zip(own, shape[len(shape) - len(own) :], strict=True)
@@ -181,7 +184,7 @@ class Graph:
     # Functions
 
     def branch(self, build: Callable[[], Sequence[Node]]) -> Any:
-        """One side of an If, which gives a tuple. Its guards apply only when it is taken."""
+        """Builds one branch of an If, as a tuple. Its guards apply only when it is taken."""
         outer = self._input_lengths, self._required, self._positions
         self._input_lengths, self._required = set(), list(self._required)
         self._positions = dict(self._positions)
@@ -197,7 +200,7 @@ class Graph:
 
     @contextmanager
     def main(self, params: list[Node], attrs: dict[str, Any]) -> Iterator[None]:
-        """The scope of the function `main`, which ends with `builder.emit_func_output`."""
+        """Opens the function `main`. The caller ends it with `builder.emit_func_output`."""
         self._input_lengths = {x for p in params for x in shape_of(p) if isinstance(x, tirx.Var)}
         self.know_lengths(list(self._input_lengths))
         # A guard counts as an effect, so that nothing removes it.
@@ -205,11 +208,11 @@ class Graph:
             try:
                 yield
             except Exception:
-                self.builder._end_block()  # or TVM logs a warning about it
+                self.builder._end_block()  # or TVM logs a warning about the open block
                 raise
 
     def module(self) -> tvm.IRModule:
-        """The finished module. Guards on the inputs come first, where they hinder no fusion."""
+        """Returns the finished module. Guards on inputs come first, where they block no fusion."""
         if self._input_guards:
             name = self.builder.get().get_global_var("main")
             main = self.builder.get()[name]
@@ -223,7 +226,7 @@ class Graph:
         return relax.transform.ConvertToDataflow(1)(self.builder.finalize())
 
     def _check(self, guards: Sequence[Guard]) -> Node:
-        """A call that tests the guards on the host, so that a GPU need not be waited for."""
+        """Returns a call that tests the guards on the host, so that it need not wait for a GPU."""
         code = Code()
         for holds, failure in guards:
             with code.when(tirx.Not(holds)):
@@ -247,7 +250,7 @@ def select(condition: Expr, first: Any, second: Any) -> Expr:
 
 
 def pick(choice: Expr, options: Sequence[Any]) -> Expr:
-    """`options[choice]`."""
+    """Returns `options[choice]` for a symbolic `choice`, as a chain of selects."""
     *others, picked = (i64(x) if isinstance(x, int) else x for x in options)
     for number, option in enumerate(others):
         picked = select(choice.equal(number), option, picked)

@@ -57,12 +57,12 @@ def concat(graph: Graph, parts: Sequence[Node], axis: int) -> Node:
 def remap(
     graph: Graph, name: str, a: Node, shape: Sequence[Dim], source: Callable[[Coords], Coords]
 ) -> Node:
-    """The elements of `a` at `source(coords)`, which must lie inside it."""
+    """Returns the elements of `a` at `source(coords)`, which must be in bounds."""
     return graph.compute(shape, lambda at: graph.load(a, source(at)), name, Pattern.INJECTIVE)
 
 
 def pad(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], number: Any) -> Node:
-    """`a` with `number` before and after each axis. A negative width crops."""
+    """Pads each axis of `a` on both sides with `number`. A negative width crops."""
     if all(is_constant(width, 0) for pair in widths for width in pair):
         return a
     own = shape_of(a)
@@ -74,7 +74,7 @@ def pad(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], number: Any) -
 
 
 def padded(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], fill: Node) -> Element:
-    """The elements of `a` amid the one element of `fill`."""
+    """Returns a function that reads `a` as if it were padded with the one element of `fill`."""
     own = graph.shape_of(a)
     axes = [k for k, pair in enumerate(widths) if not all(graph.same(x, 0) for x in pair)]
 
@@ -88,7 +88,7 @@ def padded(graph: Graph, a: Node, widths: Sequence[tuple[Dim, Dim]], fill: Node)
 
 
 def nonzero(graph: Graph, mask: Node, axis: int) -> Node:
-    """The coordinates of a mask's true elements, with those of each along `axis` of the result."""
+    """Returns the coordinates of a mask's true elements: a row each if `axis` is 1, or a column."""
     flat, own = graph.positions(mask), shape_of(mask)
 
     def coordinate(at: Coords) -> Expr:
@@ -99,7 +99,7 @@ def nonzero(graph: Graph, mask: Node, axis: int) -> Node:
 
 
 def windows(graph: Graph, a: Node, axis: int, size: Dim, step: Dim, dilation: int = 1) -> Node:
-    """Sliding windows along `axis`, each of which lies along a new last axis."""
+    """Returns the sliding windows along `axis`. Each window lies along a new last axis."""
     shape, span = list(shape_of(a)), (size - 1) * dilation + 1
     problem = "a window of {} does not fit an axis of length {}"
     graph.require(i64(span) <= i64(shape[axis]), problem, span, shape[axis])

@@ -1,4 +1,4 @@
-"""Positions by order. NaN sorts after every number."""
+"""Argmax, argmin and searchsorted. NaN sorts after every number."""
 
 from tvm import te, tirx
 
@@ -16,7 +16,7 @@ from ._reductions import folded
 
 
 def arg_extreme(graph: Graph, kind: str, a: Node, axis: int, last: bool = False) -> Node:
-    """The position of the first or the last "max" or "min" along `axis`, where a NaN wins."""
+    """Returns the position of the first or last "max" or "min" along `axis`. A NaN wins."""
     shape = shape_of(a)
     a = cast(graph, a, "uint8" if dtype_of(a) == "bool" else accumulator(dtype_of(a)))
     best = graph.reader(folded(graph, kind, a, [axis], keep=True), shape)
@@ -30,7 +30,7 @@ def arg_extreme(graph: Graph, kind: str, a: Node, axis: int, last: bool = False)
 
 
 def search_sorted(graph: Graph, ordered: Node, values: Node, right: bool) -> Node:
-    """Where each value belongs in a row of `ordered`: its only one, or that of the same batch."""
+    """Returns each value's insertion point in `ordered`: in its only row, or the same batch's."""
 
     def search(rows: te.Tensor, wanted: te.Tensor) -> te.Tensor:
         def write(code: Code, found: Buffer) -> None:

@@ -1,4 +1,4 @@
-"""Reductions. Sums and means follow PyTorch, which keeps wide totals."""
+"""Reductions. Sums and means accumulate in a wide type, as in PyTorch."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from ._graph import Graph, dtype_of
 from ._layout import is_empty
 
 # A running float32 sum of this many terms can be wrong in its fifth digit.
-_MOST_FLOAT32_TERMS = 4096
+_MAX_FLOAT32_TERMS = 4096
 
 
 def _total(graph: Graph, kind: str, a: Node, axes: Sequence[int]) -> Node:
@@ -25,13 +25,13 @@ def _total(graph: Graph, kind: str, a: Node, axes: Sequence[int]) -> Node:
         return full(graph, kept, int(kind == "prod"), dtype)
     count = product(shape[axis] for axis in axes)
     if kind == "sum" and is_float(dtype):
-        dtype = dtype if isinstance(count, int) and count <= _MOST_FLOAT32_TERMS else "float64"
+        dtype = dtype if isinstance(count, int) and count <= _MAX_FLOAT32_TERMS else "float64"
     wide = cast(graph, a, dtype)
     return graph.emit(getattr(relax.op, kind)(wide, list(axes))) if axes else wide
 
 
 def reduce(graph: Graph, kind: str, a: Node, axes: Sequence[int]) -> Node:
-    """The "sum" or the "prod"."""
+    """Returns the "sum" or the "prod" over `axes`, in the type of `a`."""
     return cast(graph, _total(graph, kind, a, axes), dtype_of(a))
 
 
@@ -42,9 +42,10 @@ def mean(graph: Graph, a: Node, axes: Sequence[int]) -> Node:
 
 
 def folded(graph: Graph, combiner: str, a: Node, axes: Sequence[int], keep: bool = False) -> Node:
-    """The "max", "min" or "mul", in which a NaN wins and integers wrap.
+    """Reduces `axes` by "max", "min", "mul" or "add". NaN propagates, and integers wrap.
 
-    TVM's own start from the largest finite float, and skip NaN. With `keep`, the axes stay as 1s.
+    With `keep`, the axes stay with length 1. TVM's own max and min skip NaN, and start from a
+    finite float.
     """
     own, dtype = shape_of(a), dtype_of(a)
     shape = [1 if k in axes else dim for k, dim in enumerate(own) if keep or k not in axes]

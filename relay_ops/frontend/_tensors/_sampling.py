@@ -21,7 +21,8 @@ from ._layout import reshape
 _TAPS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _PADDINGS = ("zeros", "border", "reflection")
 _CUBIC_SLOPE = -0.75
-# Above any weight, this marks a slot with no neighbour. 0 would not do: its pixel may be infinite.
+# This marks a window's slot that holds no neighbour, and is larger than any real weight.
+# A weight of 0 would not do, because the slot's pixel may be infinite.
 _UNUSED = 4
 
 
@@ -33,7 +34,10 @@ class Sampling(NamedTuple):
 
 
 def grid_sample(graph: Graph, image: Node, grid: Node, how: Sampling) -> Node:
-    """`grid` holds coordinates from -1 to 1 along its last axis, the image's last axis first."""
+    """Samples `image` at the points of `grid`, whose last axis holds coordinates from -1 to 1.
+
+    A point's first coordinate is for the image's last axis.
+    """
     if how.mode not in _TAPS or how.padding not in _PADDINGS:
         raise ValueError(f"unknown mode {how.mode!r} or padding {how.padding!r}")
     (batch, channels, *sizes), dtype = shape_of(image), dtype_of(image)
@@ -48,7 +52,7 @@ def grid_sample(graph: Graph, image: Node, grid: Node, how: Sampling) -> Node:
     wide = wide_type(dtype if is_float(dtype) else dtype_of(grid))
 
     def blended(at: Coords, axis: int, offset: Expr) -> Expr:
-        """Over the window's axes from `axis` on."""
+        """Returns the weighted sum over the window's axes from `axis` on."""
         if axis == len(sizes):
             return graph.load(pixels, [*at[:2], offset])
         terms = []
@@ -72,7 +76,7 @@ def grid_sample(graph: Graph, image: Node, grid: Node, how: Sampling) -> Node:
 
 
 class _Windows:
-    """A point's neighbours lie in one window inside the image, so one offset finds them all."""
+    """For each point, a window inside the image that holds its neighbours, found by one offset."""
 
     def __init__(self, graph: Graph, points: Node, sizes: Sequence[Dim], how: Sampling) -> None:
         self._graph, self._sizes, self._how, self._taps = graph, sizes, how, _TAPS[how.mode]
@@ -86,7 +90,7 @@ class _Windows:
         self._places = graph.compute([len(sizes), *self._points], place, "places", Pattern.OPAQUE)
 
     def starts(self) -> Node:
-        """Where each window starts in the flattened image."""
+        """Returns the offset of each window in the flattened image."""
 
         def start(at: Coords) -> Expr:
             firsts = []
@@ -99,7 +103,7 @@ class _Windows:
         return self._graph.compute(self._points, start, "starts", Pattern.OPAQUE)
 
     def weights(self) -> Node:
-        """For each axis and each slot of a window. One may hold no neighbour."""
+        """Returns the weights by axis, slot and point. A slot with no neighbour has `_UNUSED`."""
 
         def weight(at: Coords) -> Expr:
             x, size = self._graph.load(self._places, [at[0], *at[2:]]), pick(at[0], self._sizes)
@@ -116,7 +120,7 @@ class _Windows:
         return self._graph.compute(shape, weight, "weights", Pattern.OPAQUE)
 
     def _neighbours(self, x: Expr, size: Expr) -> tuple[list[Expr], Expr]:
-        """Their places on one axis, and where the window starts."""
+        """Returns the coordinates of the neighbours of `x` on one axis, and the window's start."""
         found = [_padded(tirx.floor(x) + tap, size, self._how) for tap in self._taps]
         first = tirx.min(reduce(tirx.min, found), _real(size - len(self._taps), x))
         return found, tirx.Select(is_nan(x), _real(0, x), tirx.max(first, _real(0, x)))
@@ -128,7 +132,7 @@ def _real(number: Any, like: Expr) -> Expr:
 
 
 def _pixel(x: Expr, length: Expr, how: Sampling) -> Expr:
-    """A grid's coordinate in pixels. The neighbours of a cubic sample are each padded alone."""
+    """Converts a grid coordinate to pixels. Cubic mode pads each neighbour later, not the point."""
     size = _real(length, x)
     x = (x + 1) * ((size - 1) / 2) if how.align_corners else (x + 1) * (size / 2) - 0.5
     if how.mode == "nearest" and how.rounds_first:

@@ -1,4 +1,4 @@
-"""From the value in a tensor to a symbolic number, which lengths and guards can use."""
+"""Turns the value in a tensor into a symbolic number, which lengths and guards can use."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from ._layout import reshape
 
 
 def item(graph: Graph, a: Node, is_length: bool = False) -> Expr:
-    """The one element of `a`: a bool, an int64 or a float64. A length is refused if negative."""
+    """Returns the one element of `a` as a bool, int64 or float64. `is_length` refuses negatives."""
     dtype = dtype_of(a)
     wide = reshape(graph, cast(graph, a, "float64" if is_float(dtype) else "int64"), [1])
     if is_length or dtype == "bool":

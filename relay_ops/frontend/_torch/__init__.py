@@ -1,6 +1,6 @@
 """torch.export import: PyTorch's decompositions, then a converter for each operator that is left.
 
-A node is right or refused. Its type and shape are compared with those that PyTorch recorded.
+A node is refused unless its converted type and shape match those that PyTorch recorded.
 """
 
 # These modules register their converters.

@@ -19,7 +19,7 @@ from ._symbols import SYMBOLIC, as_expr, expression_of, translate
 
 _TYPES = """bool uint8 int8 int16 int32 int64 uint16 uint32 uint64
 float16 bfloat16 float32 float64"""
-_RELIED_ON = "a length is {}, where the exported program relies on {}"
+_LENGTH_MISMATCH = "a length is {}, where the exported program relies on {}"
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -30,7 +30,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def own_copy(tensor: torch.Tensor) -> Any:
-    """A TVM tensor that further training leaves alone."""
+    """Copies `tensor` into a TVM tensor, so that further training does not change it."""
     copy = tvm.runtime.empty(tuple(tensor.shape), type_name(tensor.dtype))
     if tensor.numel():
         torch.from_dlpack(copy).copy_(tensor.detach().to_dense())
@@ -49,7 +49,7 @@ class TorchGraph(tensors.Graph):
         self.symbols: dict[sympy.Basic, Any] = {}
         self.quantized: dict[Node, QuantizedConstant] = {}  # the codes of a dequantised table
         self.sparse: dict[Node, SparseMatrix] = {}  # the entries of a matrix that was made dense
-        self.deterministic = False  # whether any call of our own operators asks to be
+        self.deterministic = False  # whether any takeput call passes `deterministic=True`
         self.mode = "strict" if strict else "raise"  # for operators that refuse a negative index
 
     @property
@@ -81,20 +81,20 @@ class TorchGraph(tensors.Graph):
         return expression in self._ranges and bool(self._ranges[expression].lower >= 0)
 
     def operand(self, value: Any, dtype: str) -> Node:
-        """A tensor or a number, as a tensor of type `dtype`."""
+        """Converts a tensor or a number to a tensor of type `dtype`."""
         return (tensors.cast if is_tensor(value) else tensors.scalar)(self, value, dtype)
 
     def from_sparse(self, entries: SparseMatrix, dtype: str) -> Node:
-        """The dense matrix, which is dead code if it is only multiplied by."""
+        """Returns the dense matrix, which becomes dead code if only matrix products read it."""
         self.sparse[dense := entries.dense(self, dtype)] = entries
         return dense
 
     def as_tensor(self, value: Any) -> Node:
-        """A tensor as it is, and a number as a 0-d tensor."""
+        """Returns a tensor unchanged, and a number as a 0-d tensor."""
         return value if is_tensor(value) else self.operand(value, str(as_expr(value).ty.dtype))
 
     def checked(self, value: Any, recorded: Any) -> Any:
-        """`value` with its lengths as PyTorch wrote them, once it is known to match the record.
+        """Checks `value` against PyTorch's record, and returns it with PyTorch's lengths.
 
         PyTorch simplifies lengths by assuming that each is at least 2. Where ours differ for that
         reason, the difference becomes a guard.
@@ -112,7 +112,7 @@ class TorchGraph(tensors.Graph):
             is_known = isinstance(own, tvm.tirx.IntImm | tvm.tirx.FloatImm)
             return (float if is_float(own.ty.dtype) else bool)(own.value) if is_known else own
         wanted = self.length(expression_of(recorded))
-        self.require_equal(static(own), wanted, _RELIED_ON)
+        self.require_equal(static(own), wanted, _LENGTH_MISMATCH)
         return wanted
 
     def _checked_tensor(self, value: Node, recorded: torch.Tensor) -> Node:
@@ -126,4 +126,4 @@ class TorchGraph(tensors.Graph):
                 self.symbols[length] = own
             elif isinstance(own, int) and length.is_Integer and own != int(length):
                 raise NotImplementedError(problem)
-        return self.agree(value, [self.length(length) for length in lengths], _RELIED_ON)
+        return self.agree(value, [self.length(length) for length in lengths], _LENGTH_MISMATCH)

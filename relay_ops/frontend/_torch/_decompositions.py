@@ -15,14 +15,14 @@ from ._registry import CONVERTERS
 aten = torch.ops.aten
 
 # PyTorch has decompositions for these too, but leaves them out of its default table.
-_FURTHER = """_adaptive_avg_pool2d _batch_norm_no_update _native_batch_norm_legit
+_EXTRA_DECOMPOSITIONS = """_adaptive_avg_pool2d _batch_norm_no_update _native_batch_norm_legit
 _native_batch_norm_legit_functional _native_batch_norm_legit_no_training adaptive_max_pool2d addmv
 dist elu leaky_relu linalg_vector_norm narrow_copy
 native_batch_norm native_dropout native_group_norm native_layer_norm permute_copy tril_indices
 triu_indices unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_nearest1d
 upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d
 _upsample_nearest_exact2d _upsample_nearest_exact3d view_copy"""
-_OURS: dict[Any, Callable[..., Any]] = {}
+_OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 
 
 def decomposed(program: ExportedProgram) -> ExportedProgram:
@@ -40,8 +40,8 @@ def decomposed(program: ExportedProgram) -> ExportedProgram:
 
 @cache
 def _table() -> dict[Any, Callable[..., Any]]:
-    further = get_decompositions([getattr(aten, name) for name in _FURTHER.split()])
-    table = further | torch.export.default_decompositions().materialize() | _OURS
+    further = get_decompositions([getattr(aten, name) for name in _EXTRA_DECOMPOSITIONS.split()])
+    table = further | torch.export.default_decompositions().materialize() | _OWN_DECOMPOSITIONS
     return {operator: x for operator, x in table.items() if str(operator) not in CONVERTERS}
 
 
@@ -54,7 +54,7 @@ def accepted_operators() -> frozenset[str]:
 
 def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        _OURS.update(dict.fromkeys(operators, function))
+        _OWN_DECOMPOSITIONS.update(dict.fromkeys(operators, function))
         return function
 
     return register
@@ -84,7 +84,7 @@ def _var(a: torch.Tensor, dim: Any = None, **options: Any) -> torch.Tensor:
 
 @_decomposes(aten.median.dim)
 def _median(a: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
-    """The lower of the middle two, or the first NaN."""
+    """Returns the median and its position: the lower of the middle two, or the first NaN."""
     rows = torch.atleast_1d(a)
     middle = rows.kthvalue((rows.shape[dim] + 1) // 2, dim, keepdim=True).indices
     has_nan, first_nan = rows.isnan().max(dim, keepdim=True)
@@ -114,7 +114,7 @@ def _round(a: torch.Tensor, *, decimals: int) -> torch.Tensor:
 def _max_unpool(
     a: torch.Tensor, indices: torch.Tensor, sizes: Sequence[int], *window: Any
 ) -> torch.Tensor:
-    """PyTorch's own decomposition lets a bad index land in another channel."""
+    """Scatters within each channel. PyTorch's decomposition lets a bad index reach another one."""
     rank = len(sizes)
     planes = a.new_zeros(*a.shape[:-rank], math.prod(sizes))
     return planes.scatter(-1, indices.flatten(-rank), a.flatten(-rank)).unflatten(-1, sizes)
@@ -124,7 +124,7 @@ def _max_unpool(
 def _multilabel_margin(
     a: torch.Tensor, labels: torch.Tensor, reduction: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """A -1 ends a row's labels. PyTorch's own decomposition counts the rest as label 0."""
+    """Ends a row's labels at the first -1. PyTorch's decomposition counts the rest as label 0."""
     scores, given = torch.atleast_2d(_widened(a), labels)
     counts = (given == -1).cumsum(1) == 0
     places = torch.where(given == -1, 0, given)
@@ -149,7 +149,7 @@ def _adaptive_average_3d(a: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
 def _antialiased(
     a: torch.Tensor, sizes: Sequence[int], align_corners: bool, *scales: float | None
 ) -> torch.Tensor:
-    """Each pixel is a mean under a triangle, which widens as the image shrinks."""
+    """Resizes with a triangle filter, which widens as the image shrinks."""
     if not a.is_floating_point():
         return NotImplemented
     result = _widened(a)

@@ -16,8 +16,8 @@ from ._context import TorchGraph, is_tensor
 from ._private import detect_fake_mode, pytree
 from ._symbols import FUNCTIONS, as_expr, translate
 
-_ASSUMED_LEAST = 2  # PyTorch gives every dynamic length this bound, and does not enforce it either
-_HUGE = 2**56  # beyond any length, with room to compute
+_ASSUMED_MIN_LENGTH = 2  # PyTorch's bound on every dynamic length, which is not enforced
+_MAX_MAGNITUDE = 2**56  # larger than any length, and small enough that sums do not overflow
 _SYNTAX = """Add=add Sub=sub Mult=mul Div=truediv FloorDiv=floordiv Mod=mod Pow=pow USub=neg Eq=eq
 NotEq=ne Lt=lt LtE=le Gt=gt GtE=ge And=and_ Or=or_ BitAnd=and_ BitOr=or_ Not=not_"""
 _OPERATORS = {pair.split("=")[0]: FUNCTIONS[pair.split("=")[1]] for pair in _SYNTAX.split()}
@@ -30,7 +30,10 @@ def enforce(
     inputs: Sequence[Any],
     names: Mapping[Any, str],
 ) -> None:
-    """`inputs` are the values of the user's inputs, and `names` say where each length is from."""
+    """Adds a guard for each condition on lengths that the export assumed.
+
+    `inputs` are the values of the user's inputs. `names` has each length's name for error messages.
+    """
 
     def require(condition: Expr, shown: str) -> None:
         lengths = [x for x in dict.fromkeys(collect(condition, tirx.Var)) if x in names][:3]
@@ -38,7 +41,7 @@ def enforce(
         context.require(condition, f"it was exported for {shown}{values}", *lengths)
 
     arguments = _arguments(exported, inputs)
-    for source in getattr(exported, "_guards_code", ()):  # all that a saved program keeps
+    for source in getattr(exported, "_guards_code", ()):  # a saved program keeps only these
         try:
             condition = as_expr(_evaluate(ast.parse(source, mode="eval").body, arguments))
         except (LookupError, SyntaxError, TypeError) as error:
@@ -53,12 +56,12 @@ def enforce(
 
 
 def _saturated(number: Any) -> Any:
-    """PyTorch compares lengths with int64's limits, which overflow when TVM rearranges a sum."""
-    return max(-_HUGE, min(number, _HUGE)) if type(number) is int else number
+    """Clamps an integer. PyTorch's guards use int64's limits, which overflow in TVM's rewrites."""
+    return max(-_MAX_MAGNITUDE, min(number, _MAX_MAGNITUDE)) if type(number) is int else number
 
 
 def _traced_conditions(*programs: torch.export.ExportedProgram) -> Iterator[sympy.Basic]:
-    """The ranges, and the guards of tracing, which include those that decompositions add."""
+    """Yields the range constraints and the guards of tracing, including decompositions' guards."""
     examples = [x.meta.get("val") for x in programs[-1].graph.find_nodes(op="placeholder")]
     mode = detect_fake_mode(examples)
     if mode is None or mode.shape_env is None:
@@ -66,7 +69,7 @@ def _traced_conditions(*programs: torch.export.ExportedProgram) -> Iterator[symp
     for program in programs:
         for length, bounds in program.range_constraints.items():
             known = mode.shape_env.replace(length)
-            if bounds.lower.is_Integer and bounds.lower > _ASSUMED_LEAST:
+            if bounds.lower.is_Integer and bounds.lower > _ASSUMED_MIN_LENGTH:
                 yield known >= bounds.lower
             if bounds.upper.is_Integer:
                 yield known <= bounds.upper
@@ -74,7 +77,7 @@ def _traced_conditions(*programs: torch.export.ExportedProgram) -> Iterator[symp
 
 
 def _arguments(program: torch.export.ExportedProgram, inputs: Sequence[Any]) -> dict[str, Any]:
-    """The arguments of `forward` by name, which a guard's source calls `L`."""
+    """Returns the arguments of `forward` by name: the dict that a guard's source calls `L`."""
     args, kwargs = pytree.tree_unflatten(inputs, program.call_spec.in_spec)
     names = program.module_call_graph[0].signature.forward_arg_names or ()
     found = {"flat_args": inputs, "args": args, "kwargs": kwargs, **kwargs}

@@ -1,4 +1,4 @@
-"""ATen's indexing operators, as ours."""
+"""Converts ATen's indexing operators to takeput's."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,12 +21,12 @@ _TO_THE_END = 2**63 - 1
 
 
 def _values(context: TorchGraph, value: Any) -> Any:
-    """PyTorch casts a value to the type of the tensor that it is written into."""
+    """Casts a written value to the type of the destination, as PyTorch does."""
     return context.operand(value, context.dtype)
 
 
 def _vector(context: TorchGraph, a: Node) -> Node:
-    """PyTorch lets a 0-d tensor stand for a vector of one element."""
+    """Reshapes a 0-d tensor to a vector of one element, as PyTorch accepts either."""
     return a if a.ty.ndim else tensors.reshape(context, a, [1])
 
 
@@ -49,7 +49,7 @@ def _key(context: TorchGraph, indices: Sequence[Node | None]) -> tuple[Any, ...]
 
 
 def _bounds(context: TorchGraph, length: Dim, start: Any, end: Any, step: Dim) -> slice | None:
-    """The slice, or None where it takes the whole axis."""
+    """Returns the slice, or None if it takes the whole axis."""
     if not isinstance(step, int):
         raise NotImplementedError("a slice's step must be static")
     start = None if start is None or is_constant(start, 0) else start
@@ -119,7 +119,7 @@ def _put(context: TorchGraph, a: Node, indices: Node, values: Node, accumulate: 
 
 @converts("embedding")
 def _embedding(context: TorchGraph, table: Node, indices: Node, padding: int) -> Node:
-    """`padding` only concerns the gradient."""
+    """Ignores `padding`, which affects only the gradient."""
     if table in context.quantized:
         return context.emit(context.quantized[table].take(indices, context.mode))
     return context.emit(ours.take(table, indices, 0, context.mode))
@@ -201,7 +201,7 @@ def _nonzero(context: TorchGraph, a: Node) -> Node:
 
 
 def _masked(context: TorchGraph, a: Node, mask: Node) -> tuple[Node, Node]:
-    """`a` broadcast with `mask`, and the flat positions that the mask selects."""
+    """Returns `a` broadcast with `mask`, and the flat positions that the mask selects."""
     _, shape = context.aligned([a, mask])
     positions = context.positions(tensors.broadcast_to(context, mask, shape))
     return tensors.broadcast_to(context, a, shape), positions
@@ -224,7 +224,7 @@ def _masked_scatter(context: TorchGraph, a: Node, mask: Node, source: Node) -> N
 
 @converts("repeat_interleave.Tensor")
 def _repeat_interleave(context: TorchGraph, counts: Node, *, output_size: Dim | None) -> Node:
-    """Each position of `counts`, as many times as its count."""
+    """Returns each position in `counts`, repeated as many times as its count."""
     wide = tensors.cast(context, counts, "int64")
     is_negative = tensors.apply(context, "signbit", wide)
     has_negative = tensors.item(context, tensors.folded(context, "max", is_negative, [0]))
@@ -241,7 +241,7 @@ def _repeat_interleave(context: TorchGraph, counts: Node, *, output_size: Dim | 
 def _embedding_bag(
     context: TorchGraph, table: Node, indices: Node, offsets: Node, *options: Any
 ) -> list[Node | None]:
-    """The other three results only serve the gradient."""
+    """Returns the bags, and None for the three results that only the gradient needs."""
     _, mode, _, weights, include_last_offset, padding = options
     if padding is not None and padding < 0 and "padding_idx" not in str(context.node.target):
         padding = None  # only the public operator counts from the end

@@ -1,4 +1,4 @@
-"""Walks an FX graph, converts each node, and gathers what it must refuse."""
+"""Walks an FX graph and converts each node. Unsupported nodes are reported together at the end."""
 
 import operator
 import re
@@ -19,12 +19,12 @@ from ._symbols import SYMBOLIC
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _TORCH = str(Path(torch.__file__).parent)
-_MOST_FOLDED_GROWTH = 2**16  # elements; a larger constant is cheaper to compute than to store
+_MAX_FOLDED_GROWTH = 2**16  # elements; a larger constant is cheaper to compute than to store
 _REFUSED = object()  # the value of a node that was refused, and of all that depend on it
 
 
 def place_of(node: torch.fx.Node) -> str:
-    """The node's name and operator, and the line of the model that it comes from."""
+    """Returns the node's name, operator and line in the model's source, for error messages."""
     name = operator_name(node.target)
     if (original := str(node.meta.get("original_aten", name))) != name:
         name = f"{name}, from {original}"
@@ -40,7 +40,7 @@ class Interpreter:
     def __init__(self, context: TorchGraph) -> None:
         self._context = context
         self._constants: dict[int, tuple[torch.Tensor, Any]] = {}
-        self._refusals: dict[tuple[str, str], str] = {}  # the first place of each kind
+        self._refusals: dict[tuple[str, str], str] = {}  # (operator, reason) to its first place
 
     def results(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> list[Any]:
         results = self._run(module, inputs)
@@ -64,7 +64,7 @@ class Interpreter:
             return self._convert(node, values)
         except (IndexError, ValueError) as error:
             raise type(error)(f"from_torch: {place_of(node)}: {_one_line(error)}") from error
-        except (RuntimeError, TypeError) as error:  # with NotImplementedError and TVM's own
+        except (RuntimeError, TypeError) as error:  # includes NotImplementedError and TVM's errors
             self._refusals.setdefault(
                 (operator_name(node.target), _one_line(error)), place_of(node)
             )
@@ -98,7 +98,7 @@ class Interpreter:
             return value
         dtype = type_name(value.dtype)
         is_matrix = value.layout != torch.strided and value.ndim == value.sparse_dim() == 2
-        if id(value) not in self._constants:  # the entry keeps the tensor, and so its id
+        if id(value) not in self._constants:  # the entry holds the tensor, so its id is not reused
             made = SparseMatrix.of(value) if is_matrix else relax.const(own_copy(value))
             self._constants[id(value)] = value, made
         _, constant = self._constants[id(value)]
@@ -144,7 +144,7 @@ def _folds(node: torch.fx.Node, given: Sequence[Any]) -> bool:
     if not all(isinstance(size, int) for size in sizes):
         return False
     held = sum(x.numel() for x in given if isinstance(x, torch.Tensor))
-    return sum(sizes) <= held + _MOST_FOLDED_GROWTH
+    return sum(sizes) <= held + _MAX_FOLDED_GROWTH
 
 
 def _is_empty(recorded: torch.Tensor) -> bool:

@@ -23,7 +23,7 @@ def _wide(context: TorchGraph, a: Any) -> Node:
 
 
 def _product(context: TorchGraph, a: Node, b: Node) -> Node:
-    """In the wide type. The operands have the same rank."""
+    """Returns `a @ b` in the wide type. The operands must have the same rank."""
     (*batch, rows, inner), columns = shape_of(a), shape_of(b)[-1]
     wide = tensors.wide_type(context.dtype)
     if tensors.is_empty([inner]):
@@ -48,12 +48,12 @@ def _addmm(context: TorchGraph, bias: Node, a: Node, b: Node, *, beta: Any, alph
         return term if is_one else tensors.apply(context, "multiply", term, _wide(context, factor))
 
     total = scaled(_product(context, a, b), alpha)
-    if not isinstance(beta, int | float) or beta != 0:  # a zero also hides NaN
+    if not isinstance(beta, int | float) or beta != 0:  # beta=0 ignores even a NaN in the bias
         total = tensors.apply(context, "add", total, scaled(_wide(context, bias), beta))
     return tensors.cast(context, total, context.dtype)
 
 
-def _each(sizes: Sizes | int, rank: int) -> list[int]:
+def _per_axis(sizes: Sizes | int, rank: int) -> list[int]:
     listed = [sizes] if isinstance(sizes, int) else list(sizes)
     return listed * rank if len(listed) == 1 else listed
 
@@ -64,12 +64,12 @@ def _convolution(
 ) -> Node:
     *sizes, transposed, extra, groups = options
     rank = a.ty.ndim - 2
-    strides, padding, dilation = (_each(x, rank) for x in sizes)
+    strides, padding, dilation = (_per_axis(x, rank) for x in sizes)
     for length in context.shape[2:]:
         context.require(i64(length) > 0, "the input is smaller than the kernel")
     image, kernel = _wide(context, a), _wide(context, weight)
     if transposed:
-        pairs = zip(shape_of(kernel)[2:], dilation, padding, _each(extra, rank), strict=True)
+        pairs = zip(shape_of(kernel)[2:], dilation, padding, _per_axis(extra, rank), strict=True)
         widths = [((k - 1) * d - p, (k - 1) * d - p + more) for k, d, p, more in pairs]
         image = tensors.pad(context, _spread(context, image, strides), [(0, 0)] * 2 + widths, 0)
         kernel, strides, padding = _mirrored(context, kernel, groups), [1] * rank, [0] * rank
@@ -85,7 +85,7 @@ def _convolution(
 
 
 def _spread(context: TorchGraph, image: Node, strides: Sizes) -> Node:
-    """`image` with zeros between its pixels, which makes a transposed convolution a plain one."""
+    """Inserts zeros between the pixels, which makes a transposed convolution a plain one."""
     if all(stride == 1 for stride in strides):
         return image
     pairs = list(zip(shape_of(image), [1, 1, *strides], strict=True))
@@ -94,7 +94,7 @@ def _spread(context: TorchGraph, image: Node, strides: Sizes) -> Node:
 
 
 def _mirrored(context: TorchGraph, kernel: Node, groups: int) -> Node:
-    """The kernel flipped, with its inputs and outputs exchanged in each group."""
+    """Returns the kernel flipped, with its input and output channels swapped in each group."""
     inputs, outputs, *sizes = shape_of(kernel)
     flipped = context.emit(ours.index(kernel, (..., *[slice(None, None, -1)] * len(sizes))))
     grouped = tensors.reshape(context, flipped, [groups, inputs // groups, outputs, *sizes])
@@ -108,13 +108,13 @@ class _Pooling:
     def __init__(self, context: TorchGraph, rank: int, a: Node, *sizes: Sizes) -> None:
         kernel, stride, padding, dilation = sizes
         self.context, self.lengths = context, shape_of(a)[-rank:]
-        self.padding = _each(padding, rank)
-        listed = (_each(x, rank) for x in (kernel, stride or kernel, dilation))
+        self.padding = _per_axis(padding, rank)
+        listed = (_per_axis(x, rank) for x in (kernel, stride or kernel, dilation))
         self.axes = list(zip(*listed, strict=True))
-        self.counts = context.shape[-rank:]  # PyTorch's, which settles `ceil_mode`
+        self.counts = context.shape[-rank:]  # PyTorch's output lengths allow for `ceil_mode`
 
     def windows(self, a: Node, fill: Any, padding: Sizes) -> Node:
-        """The windows of `a` padded with `fill`, each flattened along a new last axis."""
+        """Returns the windows of `a` padded with `fill`, with a new last axis per pooled axis."""
         context, lead = self.context, a.ty.ndim - len(self.axes)
         widths: list[tuple[Dim, Dim]] = [(0, 0)] * lead
         for (size, step, gap), count, length, before in zip(

@@ -16,7 +16,7 @@ from ._registry import converts
 _SAME_NAMES = """abs acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1
 floor hypot isinf isnan log log10 log1p log2 maximum minimum relu round rsqrt sigmoid sign signbit
 sin sinh sqrt tan tanh trunc"""
-_WITH_NUMBERS = {  # each has the overloads Tensor and Scalar
+_WITH_SCALAR_OVERLOAD = {  # each has the overloads Tensor and Scalar
     "mul": "multiply",
     "div": "divide",
     "eq": "equal",
@@ -42,11 +42,12 @@ _POWERS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
 def _promoted(context: TorchGraph, *operands: Any, scales: bool = False) -> list[Node]:
-    """The operands in the type that PyTorch computes in.
+    """Returns the operands in the type that PyTorch computes in.
 
-    That is the result's type. For a test, it is the common type of the operands. Arithmetic on
-    16-bit floats runs in float32, on operands that were first rounded to 16 bits. The exception,
-    on a CPU, is a single number that `scales` a tensor from the right, as a factor or a divisor.
+    That is the result's type, or the operands' common type if the result is a bool. Arithmetic on
+    16-bit floats runs in float32, on operands first rounded to 16 bits. With `scales`, the last
+    operand is a factor or a divisor, and if it is a single number it is not rounded, as on
+    PyTorch's CPU.
     """
     dtype = context.dtype
     is_test = dtype == "bool"
@@ -75,7 +76,7 @@ def _elementwise(name: str, context: TorchGraph, *operands: Any) -> Node:
 
 for _overloads, _name in {
     **{name: name for name in _SAME_NAMES.split()},
-    **{f"{x}.Tensor {x}.Scalar": name for x, name in _WITH_NUMBERS.items()},
+    **{f"{x}.Tensor {x}.Scalar": name for x, name in _WITH_SCALAR_OVERLOAD.items()},
     **_OTHERS,
 }.items():
     converts(_overloads)(partial(_elementwise, _name))

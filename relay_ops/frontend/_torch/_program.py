@@ -72,7 +72,7 @@ def _refuse_other_effects(outputs: Sequence[Any]) -> None:
 
 
 def _output_names(program: ExportedProgram) -> list[str]:
-    """An output in a dict or a named tuple has its key, and any other is `output_<position>`."""
+    """Names each output by its key in a dict or a named tuple, or else `output_<position>`."""
     outputs = [x for x in program.graph_signature.output_specs if x.kind is OutputKind.USER_OUTPUT]
     tree = pytree.tree_unflatten(range(len(outputs)), program.call_spec.out_spec)
     paths = [
@@ -116,7 +116,7 @@ class _Inputs:
         return self._lengths[length]
 
     def bind(self, context: TorchGraph, params: dict[Any, Node | None]) -> dict[Any, Any]:
-        """Define PyTorch's symbols, and give each placeholder its value."""
+        """Defines PyTorch's symbols, and returns the value of each placeholder."""
         values = {node: node.meta.get("val") for node in params}
         for node, param in params.items():
             example = values[node]
@@ -152,7 +152,7 @@ class _Inputs:
 
 
 def _solve(context: TorchGraph, expression: sympy.Basic, length: Dim, symbol: sympy.Symbol) -> None:
-    """Define a symbol that only a derived length, such as `2 * n + 1`, reveals."""
+    """Solves for a symbol that appears only in a derived length, such as `2 * n + 1`."""
     slope = sympy.diff(expression, symbol)
     if slope.is_Integer and slope > 0:
         offset = context.length(expression.subs(symbol, 0))

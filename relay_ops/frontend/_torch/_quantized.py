@@ -35,7 +35,7 @@ def _packed_bags(bits: int, number_type: str) -> Any:
         mapping: Node | None,
         include_last_offset: bool,
     ) -> Node:
-        """PyTorch's kernels sum, whatever `mode` says."""
+        """Sums each bag whatever `mode` is, as PyTorch's kernels do."""
         if pruned:
             raise NotImplementedError("a pruned table is not supported")
         rows = _constant("the table", table)
@@ -52,7 +52,7 @@ def _packed_bags(bits: int, number_type: str) -> Any:
 def _dequantized(
     context: TorchGraph, table: Node, scales: Any, zero_points: Any, block: int
 ) -> Node:
-    """The whole table, which is dead code if only gathers and bags read it."""
+    """Returns the dequantised table, which becomes dead code if only gathers and bags read it."""
     codes = _constant("the quantised tensor", table)
     if codes.ndim != 2 or codes.dtype.itemsize != 1 or not codes.size:
         raise NotImplementedError("only a matrix of 8-bit codes can be dequantised")

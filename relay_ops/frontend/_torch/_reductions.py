@@ -18,7 +18,7 @@ Axes = Sequence[int] | int | None
 
 
 def _axes(a: Node, dims: Axes) -> list[int]:
-    """None and an empty list mean every axis. A 0-d tensor accepts axis 0, but has none."""
+    """Returns the sorted axes: all for None or an empty list, and none for a 0-d tensor."""
     listed = [dims] if isinstance(dims, int) else dims or range(a.ty.ndim)
     return sorted(axis % a.ty.ndim for axis in listed) if a.ty.ndim else []
 
@@ -78,7 +78,7 @@ def _any(context: TorchGraph, a: Node, dims: Axes = None, keepdim: bool = False)
 
 
 def _along(function: Any, context: TorchGraph, a: Node, axis: int) -> Node:
-    """A Relax operator along one axis that keeps the shape, computed in a wide type."""
+    """Applies a shape-preserving Relax operator along one axis, in a wide type."""
     typed = tensors.cast(context, a, context.dtype)
     wide = tensors.cast(context, typed, tensors.wide_type(context.dtype))
     lined = wide if a.ty.ndim else _flat(context, wide)
@@ -102,19 +102,19 @@ def _ordered(context: TorchGraph, a: Node, axis: int, down: bool, count: Dim | N
 
 @converts("sort sort.stable")
 def _sort(context: TorchGraph, a: Node, *, dim: int, descending: bool, stable: Any = None) -> Any:
-    """Always stable."""
+    """Sorts stably, whatever `stable` is."""
     return _ordered(context, a, dim, descending, None)
 
 
 @converts("topk")
 def _topk(context: TorchGraph, a: Node, k: Dim, axis: int, largest: bool, in_order: bool) -> Any:
-    """Always in order."""
+    """Returns sorted results, whatever `in_order` is."""
     return _ordered(context, a, axis, largest, k)
 
 
 @converts("kthvalue")
 def _kthvalue(context: TorchGraph, a: Node, k: Dim, axis: int, keepdim: bool) -> list[Node]:
-    """Among equal values, the position is that which a stable sort would put there."""
+    """Returns the k-th smallest value and its position. Ties are broken as in a stable sort."""
     found = kth(context.builder, a if a.ty.ndim else _flat(context, a), axis, k)
     return [tensors.reshape(context, x, context.shape) for x in found]
 

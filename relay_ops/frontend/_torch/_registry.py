@@ -1,4 +1,4 @@
-"""The converters by operator, and how a node's arguments reach one."""
+"""The table of converters, and the binding of a node's arguments to a converter's parameters."""
 
 import inspect
 from collections.abc import Callable
@@ -12,7 +12,7 @@ Converter = TypeVar("Converter", bound=Callable[..., Any])
 CONVERTERS: dict[str, Callable[..., Any]] = {}
 
 # Arguments that change no value, or only a type that PyTorch's record of the result carries.
-_HARMLESS = """device dtype half_to_float implicit layout memory_format non_blocking out_dtype
+_IGNORABLE = """device dtype half_to_float implicit layout memory_format non_blocking out_dtype
 out_int32 pin_memory scale_grad_by_freq sparse sparse_grad"""
 
 
@@ -35,7 +35,7 @@ def operator_name(target: Any) -> str:
 
 
 def bind(convert: Callable[..., Any], node: torch.fx.Node) -> tuple[list[Any], dict[str, Any]]:
-    """The arguments for `convert`. One that it does not take must be harmless, or the default."""
+    """Returns the arguments for `convert`. Any other must be ignorable or have its default."""
     if not isinstance(node.target, OpOverload):
         return list(node.args), dict(node.kwargs)
     _, *taken = inspect.signature(convert).parameters.values()
@@ -51,6 +51,6 @@ def bind(convert: Callable[..., Any], node: torch.fx.Node) -> tuple[list[Any], d
             kwargs[name] = value
         elif not declared.kwarg_only and (takes_all or len(args) < room):
             args.append(value)
-        elif name not in _HARMLESS.split() and value != default:
+        elif name not in _IGNORABLE.split() and value != default:
             raise NotImplementedError(f"the argument {name}={value} is not supported")
     return args, kwargs

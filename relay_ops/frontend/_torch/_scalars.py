@@ -61,4 +61,4 @@ def _constrain(context: TorchGraph, number: Dim, *, min: int | None, max: int | 
 
 @converts("_assert_tensor_metadata")
 def _assert_metadata(context: TorchGraph, a: Node, *expected: Any) -> None:
-    """Every tensor has been compared with its record already."""
+    """Does nothing, since every tensor has already been checked against PyTorch's record."""

@@ -53,7 +53,7 @@ def _scalar_tensor(context: TorchGraph, number: Any) -> Node:
 
 @converts("arange.start_step")
 def _arange(context: TorchGraph, start: Any, end: Any, step: Any) -> Node:
-    """`end` only sets the length, which is PyTorch's."""
+    """Ignores `end`, and takes the length from PyTorch's record of the result."""
     if not isinstance(count := context.shape[0], int):
         context.require(i64(count) >= 0, "the range has {} elements", count)
     result = tensors.arange(context, [count])
@@ -66,7 +66,7 @@ def _arange(context: TorchGraph, start: Any, end: Any, step: Any) -> Node:
 
 
 def _with_inferred(context: TorchGraph, shape: Sequence[Dim]) -> list[Dim]:
-    """`shape` with PyTorch's length in the place of -1."""
+    """Returns `shape`, with each -1 replaced by the length that PyTorch recorded."""
     pairs = zip(shape, context.recorded.shape, strict=True)
     return [context.length(expression_of(y)) if is_constant(x, -1) else x for x, y in pairs]
 
@@ -157,7 +157,7 @@ def _diagonal(context: TorchGraph, a: Node, offset: int, first: int, second: int
 def _as_strided(
     context: TorchGraph, a: Node, shape: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
 ) -> Node:
-    """Only of a tensor whose elements are its storage, since we keep no storage apart."""
+    """Gathers from `a`, which must be contiguous at offset 0, since the graph has no storages."""
     stored = context.node.args[0].meta["val"]
     is_offset = expression_of(stored.storage_offset()) != 0
     if is_offset or not is_contiguous_or_false(stored):

@@ -13,7 +13,7 @@ from .. import _tensors as tensors
 
 
 class SparseMatrix(NamedTuple):
-    """Its entries in row-major order, with the offsets of CSR."""
+    """A sparse matrix: its entries in row-major order, and CSR row offsets."""
 
     rows: Node
     columns: Node
@@ -42,7 +42,7 @@ class SparseMatrix(NamedTuple):
         return graph.emit(ours.gather_reduce(table, *edges, **options))
 
     def after(self, graph: tensors.Graph, other: Node, dtype: str) -> Node:
-        """`other @ self`."""
+        """Returns `other @ self`."""
         table, weights = (tensors.cast(graph, x, dtype) for x in (other, self.values))
         columns, edges = tensors.permute(graph, table, [1, 0]), (self.rows, self.columns)
         sums = ours.gather_reduce(columns, *edges, self.shape[1], weights=weights, keep_dtype=True)

@@ -28,7 +28,7 @@ def _real(x: Expr) -> Expr:
 
 
 def _promoting(function: Callable[..., Expr]) -> Callable[..., Expr]:
-    """`function` on the operands as floats if any is one, and otherwise as integers."""
+    """Wraps `function` to run on floats if any operand is one, and otherwise on integers."""
 
     def promoted(*operands: Expr) -> Expr:
         convert = _real if any(is_float(dtype_of(x)) for x in operands) else i64
@@ -52,7 +52,10 @@ def _modulo(a: Expr, b: Expr) -> Expr:
 
 
 def _nonzero(divisor: Expr) -> Expr:
-    """Lengths are worked out where nothing can raise. A division's own node has the guard."""
+    """Replaces a divisor of 0 by 1, since a length's expression cannot raise an error.
+
+    The node of the division has the guard against 0.
+    """
     if isinstance(divisor, tirx.IntImm) and int(divisor):
         return divisor
     return tirx.Select(divisor.equal(0), i64(1), divisor)

@@ -1,4 +1,4 @@
-"""`torch.ops.takeput`: our own operators, whose arguments come in their descriptions' order."""
+"""Converters for `torch.ops.takeput`, whose arguments are in the order of their descriptions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -33,7 +33,7 @@ def _call(
 
 
 def _with_bounds(context: TorchGraph, form: str, arguments: Sequence[Node]) -> list[Any]:
-    """A key's arguments, with the bounds of slices as integers rather than 0-d tensors."""
+    """Returns a key's arguments, with the bounds of slices as integers rather than 0-d tensors."""
     bounds = {
         at
         for part in spec.decode_key(form, [str(k) for k in range(len(arguments))])
