@@ -1,4 +1,4 @@
-"""What derivatives are made of, as Relax calls."""
+"""The tensor operations that derivative rules use, emitted as Relax calls."""
 
 from collections.abc import Sequence
 from typing import Any

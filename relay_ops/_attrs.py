@@ -21,7 +21,7 @@ class TakeAttrs(Attrs):
 
 @py_class("takeput.WriteAttrs", structural_eq="tree")
 class WriteAttrs(Attrs):
-    """Of put, the index_* family and the scatters. Each reads the fields named in its signature."""
+    """Attributes of put, the index_* family and the scatters. Each reads those in its signature."""
 
     mode: str = "raise"
     axis: int = 0
@@ -39,12 +39,12 @@ class BagAttrs(Attrs):
     has_weights: bool = False
     padding_idx: int | None = None
     include_last_offset: bool = False
-    keep_dtype: bool = True  # as in the modules that were saved without this field
+    keep_dtype: bool = True  # a module that was saved without this field keeps the dtype
 
 
 @py_class("takeput.KeyAttrs", structural_eq="tree")
 class KeyAttrs(Attrs):
-    """Of index and index_put. `form` is the key as Python writes it, with `_` for each argument."""
+    """Attributes of index and index_put. `form` is the key's text, with `_` for each argument."""
 
     form: str = ""
     accumulate: bool = False
@@ -52,7 +52,7 @@ class KeyAttrs(Attrs):
 
 @py_class("takeput.CallAttrs", structural_eq="tree")
 class CallAttrs(Attrs):
-    """Of every other operator. `absent` lists the positions of the operands that are left out."""
+    """Attributes of every other operator. `absent` lists the positions of omitted operands."""
 
     values: dict[str, Any]
     absent: list[int]

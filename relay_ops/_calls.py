@@ -1,4 +1,4 @@
-"""From an operator's arguments to a Relax call, and from a Relax call to a checked one."""
+"""Builds a Relax call from an operator's arguments, and checks one against its description."""
 
 from collections.abc import Sequence
 from inspect import Parameter
@@ -20,7 +20,7 @@ def op_name(operator: spec.Operator) -> str:
 
 
 def operator_of(node: Any) -> spec.Operator | None:
-    """Which of our operators `node` calls, if any."""
+    """Returns the takeput operator that `node` calls, or None."""
     is_op_call = isinstance(node, relax.Call) and isinstance(node.op, tvm.ir.Op)
     prefix, _, name = node.op.name.partition(".") if is_op_call else ("", "", "")
     return spec.OPERATORS.get(name) if prefix == PREFIX else None
@@ -43,7 +43,7 @@ def make_call(operator: spec.Operator, operands: Sequence[Any], attributes: Sequ
     return relax.Call(tvm.ir.Op.get(op_name(operator)), nodes, attrs)
 
 
-def _of_unknown_length(mask: spec.Tensor) -> spec.Tensor:
+def _placeholder_positions(mask: spec.Tensor) -> spec.Tensor:
     return spec.Tensor((unknown_length(),), "int64")
 
 
@@ -51,9 +51,9 @@ def checked(
     operator: spec.Operator,
     arguments: Sequence[Any],
     attrs: Any,
-    positions: Lister = _of_unknown_length,
+    positions: Lister = _placeholder_positions,
 ) -> spec.Call:
-    """`arguments` are those of the Relax call, as `described` gives them."""
+    """Checks a Relax call against its description. `arguments` are as `described` returns them."""
     layout = layout_of(operator)
     stored = {name: layout.attribute(attrs, name) for name in operator.attributes}
     operands, attributes = layout.list_masks(layout.operands(arguments, attrs), stored, positions)
@@ -61,7 +61,7 @@ def checked(
 
 
 def _plain(operator: spec.Operator, name: str, value: Any) -> Any:
-    """An attribute as the Python type that the operator declares for it."""
+    """Converts an attribute to the Python type that the operator declares for it."""
     declared, check = operator.signature.parameters[name].annotation, SymbolicChecks(operator.name)
     if declared is bool:
         return bool(value)

@@ -19,7 +19,7 @@ class Pattern(enum.IntEnum):
     BROADCAST = 1
     INJECTIVE = 2
     REDUCTION = 3
-    MATMUL = 4  # takes in the elementwise work after it
+    MATMUL = 4  # fuses with the elementwise operators after it
     OPAQUE = 8
 
 
@@ -32,12 +32,12 @@ def kernel_call(
 
 
 def emit_helper(builder: Builder, define: Callable[..., Any], *arguments: Any) -> Node:
-    """A kernel that fuses with nothing."""
+    """Emits a call of the kernel that `define` builds, marked so that it fuses with nothing."""
     return builder.emit(kernel_call(builder, define.__name__, Pattern.OPAQUE, define, *arguments))
 
 
 class Placeholders:
-    """Lets a definition read a graph's tensors and lengths, and finds its arguments afterwards."""
+    """Maps a graph's tensors to `te` placeholders, and builds calls of kernels that read them."""
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -51,7 +51,7 @@ class Placeholders:
         return self._tensors[node]
 
     def call(self, name: str, result: te.Tensor, pattern: Pattern | None) -> Any:
-        """A call of the kernel that computes `result`. Without a pattern, TVM works one out."""
+        """Returns a call of a kernel that computes `result`. TVM infers a `pattern` of None."""
         inputs = list(_inputs(result, {}).values())
         func = te.create_prim_func([*inputs, result], "int64").without_attr("global_symbol")
         bound = {dim for tensor in (*inputs, result) for dim in tensor.shape}

@@ -14,11 +14,11 @@ from topi import spec
 from ._attrs import BagAttrs, CallAttrs, KeyAttrs, TakeAttrs, WriteAttrs
 
 Attributes = Mapping[str, Any]
-Lister = Callable[[spec.Tensor], spec.Tensor]  # the positions of a mask's true elements
+Lister = Callable[[spec.Tensor], spec.Tensor]  # maps a mask to its true elements' positions
 
 
 class CallFormat:
-    """Serves any operator. A saved call lacks the arguments that its operator has gained since."""
+    """The default format. A saved call may lack arguments that its operator has gained since."""
 
     def __init__(self, operator: spec.Operator) -> None:
         self._operator = operator
@@ -42,7 +42,7 @@ class CallFormat:
     def list_masks(
         self, operands: list[Any], attributes: Attributes, positions: Lister
     ) -> tuple[list[Any], Attributes]:
-        """The call with the operands added that take further kernels to compute."""
+        """Returns the operands and attributes, with the true positions of a key's masks added."""
         return operands, attributes
 
 
@@ -88,7 +88,7 @@ class _BagFields(_Fields):
 
 
 class _Keyed(_Fields):
-    """The stored form has `_` for a mask, which becomes `[_]` once its positions are listed."""
+    """The format of index and index_put. A mask's `_` becomes `[_]` once it has positions."""
 
     attrs_class = KeyAttrs
 
@@ -107,7 +107,7 @@ class _Keyed(_Fields):
         return [a, *arguments, *values], {**attributes, "form": form}
 
 
-_RELEASED: dict[spec.Operator, type[CallFormat]] = {
+_FORMAT_BY_OPERATOR: dict[spec.Operator, type[CallFormat]] = {
     **dict.fromkeys((spec.take, spec.take_along_axis, spec.gather_elements), _Take),
     spec.gather_nd: _Take,
     spec.embedding_bag: _BagFields,
@@ -120,4 +120,4 @@ _RELEASED: dict[spec.Operator, type[CallFormat]] = {
 
 
 def layout_of(operator: spec.Operator) -> CallFormat:
-    return _RELEASED.get(operator, CallFormat)(operator)
+    return _FORMAT_BY_OPERATOR.get(operator, CallFormat)(operator)

@@ -14,7 +14,7 @@ from ._nodes import Builder, Node, has_shape
 
 
 def shaped(builder: Builder, node: Node) -> Node:
-    """`node`, with a name for each length where only its rank was known."""
+    """Returns `node`, with a new symbol for each length if only its rank was known."""
     if not isinstance(node.ty, relax.TensorType) or has_shape(node):
         return node
     lengths = [variable("length") for _ in range(node.ty.ndim)]
@@ -22,7 +22,7 @@ def shaped(builder: Builder, node: Node) -> Node:
 
 
 def sized_by(builder: Builder, lengths: Node) -> Node:
-    """An empty tensor whose symbolic shape is the int64 vector `lengths`, which ends in a 0.
+    """Returns an empty tensor whose symbolic shape is the int64 vector `lengths`, which ends in 0.
 
     A kernel that uses those lengths must take this tensor: FuseOps orders bindings by their data,
     and would otherwise move the kernel ahead of the binding that defines them.
@@ -35,20 +35,23 @@ def sized_by(builder: Builder, lengths: Node) -> Node:
 
 
 def lengths_of(builder: Builder, vector: Node) -> list[Dim]:
-    """A name for each entry of an integer vector, which the kernel checks not to be negative."""
+    """Returns a symbol for each entry of an integer vector. A kernel refuses negative ones."""
     checked = emit_helper(builder, compute.as_lengths, vector)
     return list(sized_by(builder, checked).ty.shape.values)[:-1]
 
 
 def conformed(builder: Builder, node: Node, shape: Sequence[Dim]) -> Node:
-    """A checked change of lengths. A match_cast from `min(n, 512)` to `n` would crash TVM."""
+    """Returns `node` with the lengths `shape`, through a kernel that checks them.
+
+    A match_cast cannot do this: one from `min(n, 512)` to `n` would crash TVM.
+    """
     return builder.emit(
         kernel_call(builder, "conform", Pattern.INJECTIVE, compute.conform, node, list(shape))
     )
 
 
 def true_positions(builder: Builder, mask: Node) -> Node:
-    """The flat positions of a mask's true elements."""
+    """Returns the flat positions of a mask's true elements."""
 
     def mask_positions(mask: te.Tensor, starts: te.Tensor, sized: te.Tensor) -> te.Tensor:
         return compute.mask_positions(mask, starts, sized.shape[0])

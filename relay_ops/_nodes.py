@@ -46,7 +46,7 @@ def as_node(name: str, value: object) -> Node:
 
 
 def has_type(node: Node) -> bool:
-    """A call has none until a builder has normalised it."""
+    """Whether `node` has a type yet. A call has none until a builder has normalised it."""
     return isinstance(node.ty, relax.TensorType | tvm.ir.PrimType)
 
 
@@ -59,7 +59,7 @@ def shape_of(node: Node) -> Shape:
 
 
 def described(name: str, node: Node) -> Any:
-    """A `topi.spec.Tensor`, a number, or a symbolic integer."""
+    """Converts `node` for a description: to a `spec.Tensor`, a number or a symbolic integer."""
     if tvm.ir.is_prim_expr(node):
         return node.value if isinstance(node, tirx.IntImm | tirx.FloatImm) else node
     ty = node.ty
@@ -70,7 +70,7 @@ def described(name: str, node: Node) -> Any:
 
 
 def unknown_length() -> Dim:
-    """Stands for a length that has no name in the graph."""
+    """Returns a placeholder for a length that has no symbol in the graph."""
     return variable(_UNKNOWN)
 
 

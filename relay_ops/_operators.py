@@ -71,7 +71,7 @@ def expression(text: str, mode: str = "raise") -> Callable[..., Node]:
 
 
 def _encoded(key: Any) -> tuple[str, list[Any]]:
-    """In a key, True and False are 0-d masks."""
+    """Returns the form and the arguments of a key, in which True and False are 0-d masks."""
     parts = spec.parts_of(key)
     return spec.encode_key(
         tuple(np.asarray(x) if isinstance(x, bool | np.bool_) else x for x in parts)

@@ -49,7 +49,7 @@ def _type_of(result: spec.Result, vdevice: Any) -> Any:
 
 
 def _legalize(operator: spec.Operator, builder: Builder, call: CallNode) -> Node:
-    _, ready = _with_every_length(operator, builder, call)
+    _, ready = _checked_with_shapes(operator, builder, call)
     spec.warn_if_unchecked(ready, stacklevel=1)
 
     def results(*operands: Any) -> Any:
@@ -63,7 +63,7 @@ def _legalize(operator: spec.Operator, builder: Builder, call: CallNode) -> Node
 def _differentiate(
     operator: spec.Operator, var: Node, call: CallNode, incoming: Node, builder: Builder
 ) -> list[Node]:
-    arguments, ready = _with_every_length(operator, builder, call)
+    arguments, ready = _checked_with_shapes(operator, builder, call)
     found: dict[spec.Tensor, Node] = {}
     if not isinstance(ready.plan, spec.Helper):
         if incoming.ty.shape is None or call.ty.shape is None:
@@ -76,10 +76,10 @@ def _differentiate(
     ]
 
 
-def _with_every_length(
+def _checked_with_shapes(
     operator: spec.Operator, builder: Builder, call: CallNode
 ) -> tuple[list[Any], spec.Call]:
-    """The described arguments and the checked call, once every length has a name in the graph."""
+    """Gives every length a symbol, then returns the described arguments and the checked call."""
 
     def positions(mask: spec.Tensor) -> spec.Tensor:
         return described(operator.name, true_positions(builder, mask.value))

@@ -12,12 +12,12 @@ from ._nodes import Builder, Node
 
 
 def top(builder: Builder, a: Node, axis: int, descending: bool, count: Dim) -> tuple[Node, Node]:
-    """The first `count` values of a stable sort, and their positions."""
+    """Returns the first `count` values of a stable sort, and their positions."""
     return _with_positions(builder, compute.sort, a, axis % a.ty.ndim, descending, count)
 
 
 def kth(builder: Builder, a: Node, axis: int, rank: Dim) -> tuple[Node, Node]:
-    """The value at `rank` of a stable ascending sort, counted from 1, and its position."""
+    """Returns the value at `rank` (from 1) of a stable ascending sort, and its position."""
     return _with_positions(builder, compute.kth, a, axis % a.ty.ndim, rank)
 
 

@@ -10,11 +10,11 @@ from topi.tir import Coords, Expr, i64, is_constant, product, ravel_index, simpl
 
 from ._nodes import Builder, Node
 
-VIEW = "takeput.view"  # the attribute of such a kernel
+VIEW = "takeput.view"  # the attribute that marks such a kernel
 
 
 def reshape_call(builder: Builder, node: Node, shape: Sequence[Dim]) -> Node:
-    """Only axes that are merged need a division to find their elements."""
+    """Returns a call of a reshape kernel, which divides indices only where axes are merged."""
 
     def reshape(a: te.Tensor, lengths: Coords) -> te.Tensor:
         groups = list(_groups(list(a.shape), lengths))
@@ -35,7 +35,7 @@ def reshape_call(builder: Builder, node: Node, shape: Sequence[Dim]) -> Node:
 
 
 def rename_call(builder: Builder, node: Node, shape: Sequence[Dim]) -> Node:
-    """`node` with other expressions for its lengths, which the graph has checked to be equal."""
+    """Returns a call that gives `node` the lengths `shape`, which are known to equal its own."""
 
     def rename(a: te.Tensor, lengths: Coords) -> te.Tensor:
         return te.compute(lengths, lambda *coords: a(*coords), "rename")
@@ -44,7 +44,7 @@ def rename_call(builder: Builder, node: Node, shape: Sequence[Dim]) -> Node:
 
 
 def _groups(old: Sequence[Dim], new: Sequence[Dim]) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that provably hold the same elements. Axes of 1 are left out."""
+    """Yields the shortest runs of old and new axes of provably equal size. Skips axes of 1."""
     left, right = ([k for k, dim in enumerate(x) if not is_constant(dim, 1)] for x in (old, new))
 
     def matches(counts: tuple[int, int]) -> bool:

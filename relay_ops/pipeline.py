@@ -60,7 +60,7 @@ def lower(
     check_indices: bool = True,
     deterministic: bool = False,
 ) -> tvm.IRModule:
-    """`module` as a graph of scheduled kernels."""
+    """Legalises, fuses and schedules `module`, and returns it as a graph of kernels."""
     deterministic = deterministic or any(
         DETERMINISTIC in f.attrs for f in module.functions.values()
     )
@@ -73,7 +73,7 @@ def lower(
         *([pack_weights] if on_cpu else []),
         transform.LegalizeOps([MATMUL] if on_cpu else []),
         passes.CanonicalizeBindings(),
-        passes.DeadCodeElimination(),  # or a table that is dequantised for nobody is folded
+        passes.DeadCodeElimination(),  # so that an unused dequantised table is not folded
         fold_constants,
         *([legalize_products()] if on_cpu else []),
         passes.DeadCodeElimination(),
@@ -104,7 +104,7 @@ def link(scheduled: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Exec
 
 
 def kernel_names(scheduled: tvm.IRModule) -> list[str]:
-    """The kernel of each call in the graph, in order."""
+    """Returns the name of the kernel of each call in the graph, in order."""
     graphs = (
         f
         for name, f in scheduled.functions_items()

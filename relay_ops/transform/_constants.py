@@ -13,7 +13,10 @@ from ._graph import graph_functions
 
 @tvm.transform.module_pass(opt_level=0)
 def fold_constants(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-    """TVM's pass, except that a check which fails in a branch is left for a run that takes it."""
+    """Runs TVM's FoldConstant. If a check fails and the module has an If, nothing is folded.
+
+    The check may be in a branch, and should then fail only in a run that takes it.
+    """
     try:
         return relax.transform.FoldConstant()(module)
     except (IndexError, ValueError):
@@ -24,7 +27,7 @@ def fold_constants(module: tvm.IRModule, context: Any) -> tvm.IRModule:
 
 @tvm.transform.module_pass(opt_level=0)
 def view_empty_constants(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-    """TVM loads an empty tensor only if its first axis is the empty one."""
+    """Replaces constants with an empty axis after the first by views, as TVM cannot load them."""
     functions = dict(graph_functions(module))
     if not any(map(_is_unloadable, collect(list(functions.values()), tvm.ir.GenericConst))):
         return module

@@ -1,4 +1,4 @@
-"""Fusion: TVM's, extended so that gathered rows are not written out."""
+"""Extends TVM's fusion so that gathered rows are not written to memory."""
 
 from collections import defaultdict
 from typing import Any
@@ -25,7 +25,7 @@ def FuseKernels() -> tvm.transform.Pass:
 
 @tvm.transform.module_pass(opt_level=0)
 def _isolate_misfits(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-    """FuseTIR fails on a kernel that spells its lengths otherwise than its call does."""
+    """Marks kernels opaque whose lengths are not written as in their calls: FuseTIR would fail."""
     module = module.clone()
     for _, function in graph_functions(module):
         for call in kernel_calls(function).values():
@@ -66,7 +66,7 @@ def _mark_gathers(module: tvm.IRModule, context: Any) -> tvm.IRModule:
         for var, call in calls.items():
             for argument in call.args[1].fields:
                 readers[argument].append(var)
-        joins: dict[Node, bool] = {}  # whether only elementwise work leads on to a reduction
+        joins: dict[Node, bool] = {}  # whether it is a reduction, or reaches one elementwise
         for var, call in reversed(calls.items()):
             name = call.args[0]
             onward = bool(readers[var]) and all(joins[reader] for reader in readers[var])
@@ -79,7 +79,7 @@ def _mark_gathers(module: tvm.IRModule, context: Any) -> tvm.IRModule:
 
 @tvm.transform.module_pass(opt_level=0)
 def _pass_lengths_one_way(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-    """FuseTIR fails on a group that takes some lengths as scalars and others in a shape."""
+    """Passes all of a fused group's lengths in one shape: FuseTIR fails if some are scalars."""
     mixed = {
         name: group
         for name, group in graph_functions(module)

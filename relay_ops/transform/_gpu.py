@@ -12,15 +12,16 @@ from topi.tir import i64
 from .._nodes import CallNode, Node
 from ._graph import mutate
 
-_READS_LENGTHS = "vm.builtin.tensor_to_shape"
-_READ_NO_ELEMENTS = ("vm.builtin.", "ffi.")
+_TENSOR_TO_SHAPE = "vm.builtin.tensor_to_shape"
+_METADATA_ONLY_PREFIXES = ("vm.builtin.", "ffi.")
 
 
 @tvm.transform.module_pass(opt_level=0, name="takeput.GatherChecks")
 def gather_checks(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-    """After CallTIRRewrite. A function's kernels share their notes, which it reads as it ends.
+    """Makes a function's kernels record failed checks in shared buffers, read when it returns.
 
-    TVM reads lengths and conditions on the default stream, so they are first copied to the host.
+    It runs after CallTIRRewrite. It also copies lengths and conditions to the host, because TVM
+    would read them on the default stream.
     """
     return mutate(module, _Gatherer)
 
@@ -58,14 +59,17 @@ class _Gatherer(relax.PyExprMutator):
                 self._run(finish_checks())
             elif DEFERS_CHECKS in function.attrs:
                 return self._call(callee, call.args)
-        elif isinstance(callee, relax.ExternFunc) and callee.global_symbol == _READS_LENGTHS:
+        elif isinstance(callee, relax.ExternFunc) and callee.global_symbol == _TENSOR_TO_SHAPE:
             return relax.Call(callee, [self._read(call.args[0])], call.attrs, call.ty_args)
         elif _may_read_on_host(callee):
             self._run(finish_checks(always_wait=True))
         return call
 
     def _read(self, tensor: Node) -> Node:
-        """A copy on the host. It is always an int64 vector, which TVM takes for a condition too."""
+        """Copies `tensor` to an int64 vector on the host, which TVM also accepts as a condition.
+
+        If its shape is dynamic, this waits for the GPU and returns `tensor` itself.
+        """
         if not isinstance(tensor.ty, relax.TensorType):
             return tensor
         shape = list(getattr(tensor.ty.shape, "values", [None]))
@@ -86,13 +90,13 @@ class _Gatherer(relax.PyExprMutator):
         self.builder_.emit(self._call(self.builder_.add_func(helper, "checks"), arguments))
 
     def _call(self, kernel: Any, arguments: Sequence[Node]) -> Node:
-        """By name, since the kernel's type in the module lacks the notes."""
+        """Calls `kernel` by name, since its type in the module lacks the buffers for failures."""
         callee = relax.ExternFunc(kernel.name_hint)
         return relax.Call(callee, [*arguments, *self._notes], None, [relax.TupleType([])])
 
 
 def _may_read_on_host(callee: Any) -> bool:
-    """Such a function knows nothing of the caller's stream."""
+    """Whether `callee` may read a tensor's elements without waiting for the caller's stream."""
     if isinstance(callee, relax.ExternFunc):
-        return not callee.global_symbol.startswith(_READ_NO_ELEMENTS)
+        return not callee.global_symbol.startswith(_METADATA_ONLY_PREFIXES)
     return isinstance(callee, tvm.ir.Op) and callee.get_attr("FCallPacked") is not None

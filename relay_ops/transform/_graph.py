@@ -18,7 +18,7 @@ def graph_functions(module: tvm.IRModule) -> list[tuple[Any, relax.Function]]:
 
 
 def kernel_calls(function: relax.Function) -> dict[Node, CallNode]:
-    """Each variable that a kernel computes, with its call."""
+    """Maps each variable that a kernel computes to its call."""
     bindings = collect(function.body, relax.VarBinding)
     return {x.var: cast(CallNode, x.value) for x in bindings if is_call(x.value, CALL_TIR)}
 

@@ -32,7 +32,7 @@ class _InPlace(relax.PyExprMutator):
     def __init__(self, module: tvm.IRModule, function: relax.Function) -> None:
         super().__init__(module)
         self._module = module
-        mentions = Counter(collect(function.body, relax.Var))  # a definition, then each use
+        mentions = Counter(collect(function.body, relax.Var))  # the definition and each use
         self._spare = {var for var in kernel_calls(function) if mentions[var] == 2}
         for view in collect(function.body, relax.VarBinding):
             is_spare = is_call(view.value, "relax.reshape") and view.value.args[0] in self._spare

@@ -25,7 +25,7 @@ def _take(builder: relax.BlockBuilder, call: CallNode) -> Node:
     if tvm.ir.is_prim_expr(indices):
         indices = builder.emit_te(lambda i: te.compute((), lambda: i.astype("int64")), indices)
     if mode == "nan":
-        # There, a negative index is out of range too.
+        # In TVM's "nan" mode, a negative index is out of range too.
         wide = relax.op.astype(indices, "int64")
         negative = relax.op.less(wide, relax.const(0, "int64"))
         indices = relax.op.where(negative, relax.const(2**63 - 1, "int64"), wide)
@@ -35,12 +35,12 @@ def _take(builder: relax.BlockBuilder, call: CallNode) -> Node:
 
 
 def _same_call(operator: Callable[..., Node], *fields: str) -> Callable[[Any, CallNode], Node]:
-    """For an operator whose arguments and attributes mean what ours do."""
+    """Returns a converter for a TVM operator whose arguments and attributes mean what ours do."""
     return lambda _, call: operator(*call.args, **{x: getattr(call.attrs, x) for x in fields})
 
 
 def _mean(builder: relax.BlockBuilder, call: CallNode) -> Node:
-    """TVM's kernel, marked as the reduction that its final division hides from FuseOps."""
+    """Marks TVM's kernel for a mean as a reduction, which its final division hides from FuseOps."""
     kernel_call = call.op.get_attr("FLegalize")(builder, call)
     name = kernel_call.args[0]
     builder.update_func(name, builder.get()[name].with_attr("op_pattern", int(Pattern.REDUCTION)))
@@ -70,7 +70,7 @@ def _topk(builder: relax.BlockBuilder, call: CallNode) -> Node:
 
 
 def _reshape(builder: relax.BlockBuilder, call: CallNode) -> Node:
-    """A chain of reshapes becomes one."""
+    """Legalises a reshape, and collapses a chain of reshapes into one."""
     source = call.args[0]
     while isinstance(source, relax.DataflowVar):
         earlier = builder.lookup_binding(source)
@@ -83,7 +83,7 @@ def _reshape(builder: relax.BlockBuilder, call: CallNode) -> Node:
 
 
 def _permute(builder: relax.BlockBuilder, call: CallNode) -> Node:
-    """One that moves only axes of length 1 is a reshape."""
+    """Legalises a transpose, as a reshape if it moves only axes of length 1."""
     shape, axes = shape_of(call.args[0]), call.attrs.axes
     order = reversed(range(len(shape))) if axes is None else (int(x) % len(shape) for x in axes)
     moved = [axis for axis in order if not is_one(shape[axis])]
@@ -91,14 +91,14 @@ def _permute(builder: relax.BlockBuilder, call: CallNode) -> Node:
 
 
 def _concat(builder: relax.BlockBuilder, call: CallNode) -> Node:
-    """Gathers of one shape are written straight into their places."""
+    """Legalises a concat. Gathers of equal shape fuse with it, and write straight to the result."""
     parts, axis = list(getattr(call.args[0], "fields", ())), call.attrs.axis
     makers = (builder.lookup_binding(x) for x in parts if isinstance(x, relax.DataflowVar))
     kernels = (builder.get()[x.args[0]] for x in makers if is_call(x, CALL_TIR))
     is_stack = axis is not None and all(equal(x.ty, parts[0].ty) for x in parts)
     if not is_stack or not any(calls(kernel.body, POSITION) for kernel in kernels):
         return call.op.get_attr("FLegalize")(builder, call)
-    attrs = {"op_pattern": int(Pattern.REDUCTION)}  # which takes in its producers alone
+    attrs = {"op_pattern": int(Pattern.REDUCTION)}  # so it fuses only with its producers
     stack = builder.call_te(
         _stack, parts, int(axis) % call.ty.ndim, primfunc_name_hint="stack", primfunc_attrs=attrs
     )

@@ -1,4 +1,4 @@
-"""Passes on the lengths that only a run can tell, such as the count of a mask."""
+"""Passes on lengths that are known only at run time, such as a mask's count of true elements."""
 
 from typing import Any
 
@@ -42,7 +42,7 @@ def _compares_lengths(cast: relax.MatchCast) -> bool:
 
 @relax.expr_functor.mutator
 class _CastKeeper(relax.PyExprMutator):
-    """Hides the source's lengths from a match_cast, or TVM would rename them and not check."""
+    """Hides a match_cast's source lengths, which TVM would otherwise rename instead of checking."""
 
     def __init__(self, module: tvm.IRModule, function: relax.Function) -> None:
         super().__init__(module)
@@ -85,7 +85,7 @@ class _Shaper(relax.PyExprMutator):
 
 
 def _aliases(function: relax.Function) -> dict[Any, Any]:
-    """The names that a match_cast gives to lengths which are already known."""
+    """Maps each new symbol that a match_cast gives to an already known length to that length."""
     named = set(collect(list(function.params), tirx.Var))
     aliases: dict[Any, Any] = {}
     for cast in collect(function.body, relax.MatchCast):

@@ -1,4 +1,4 @@
-"""Kernels that only move a tensor's elements, read back as formulas for others to build on."""
+"""Parses kernels that only move a tensor's elements into index formulas for other passes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 @dataclass(frozen=True, eq=False)
 class Move:
-    """Each element is `value`: one of `source`, perhaps with arithmetic on 0-d tensors."""
+    """A kernel whose `value` is an element of `source`, perhaps with arithmetic on 0-d tensors."""
 
     source: Node
     axes: list[Any]
@@ -69,12 +69,12 @@ class Move:
         return bool(collect(list(self.load.indices), DIVISIONS))
 
     def place(self, coords: Coords) -> list[Expr]:
-        """Where in the source the element at `coords` comes from."""
+        """Returns the coordinates in the source of the result's element at `coords`."""
         at = dict(zip(self.axes, coords, strict=True))
         return [i64(substitute(index, at)) for index in self.load.indices]
 
     def applied(self, element: Expr, tensors: Placeholders) -> Expr:
-        """What becomes of an element of the source."""
+        """Returns `value` with `element` in place of the load from the source."""
 
         def operand(load: Load) -> Expr:
             return element if load.indices else tensors[self.scalars[load.source]]()

@@ -1,4 +1,4 @@
-"""Lets a matrix product read a transposed, sliced or repeated operand where it lies."""
+"""Lets a matrix product read a transposed, sliced or repeated operand without copying it."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,7 @@ MATMUL = "relax.matmul"
 
 
 def legalize_products() -> tvm.transform.Pass:
-    """All other operators must be kernels already, and constants folded."""
+    """Returns the pass that legalises matmuls. Run it after LegalizeOps and constant folding."""
     return relax.transform.LegalizeOps({MATMUL: _product})
 
 
@@ -55,9 +55,9 @@ def _place(moves: Sequence[Move], coords: Coords) -> list[Expr]:
 
 
 def _moves(builder: Builder, operand: Node) -> list[Move]:
-    """The kernels that the product takes over, from the last back.
+    """Returns the data-moving kernels to inline into the product, from the last to the first.
 
-    They are in its own block, where no write in place can come between them and the product.
+    They are in the product's own block, where no write in place can come between them and it.
     """
     moves: list[Move] = []
     module, node, worthwhile = builder.get(), operand, 0

@@ -21,10 +21,11 @@ from ._versions import View, checked_write, views_of
 
 @tvm.transform.module_pass(opt_level=0, name="takeput.KeepState")
 def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
-    """`main` takes a list as its last parameter, and gives its results, the state, and scratch.
+    """Makes `main` update its state in place, and return its results, the state and scratch.
 
-    Before each write in place it appends the flattened tensor, the positions and their values to
-    that list. The function `undo_<dtype>` takes such an entry, and `first_state` takes nothing.
+    `main` gains a last parameter, a list. Before each write in place it appends the flattened
+    tensor, the positions and their old values. `undo_<dtype>` restores such an entry, and
+    `first_state()` returns the initial state.
     """
     if STATE not in module["main"].attrs:
         return module
@@ -42,7 +43,7 @@ def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
     ending = builder.normalize(relax.Tuple(results))
     uses = [*bindings, relax.VarBinding(relax.Var("results", ending.ty), ending)]
     buffers = [_StateTensor(builder, uses, *pair) for pair in zip(state, latest, strict=True)]
-    # It also returns what it saves, or the memory planner would give that space to other tensors.
+    # `main` also returns the journal's tensors, or the memory planner would reuse their space.
     saved: list[Node] = []
     attrs = {key: value for key, value in main.attrs.items() if key != STATE}
 
@@ -80,18 +81,18 @@ def keep_state(module: tvm.IRModule, context: Any) -> tvm.IRModule:
 
 
 class _StateTensor:
-    """One tensor of the state, while the function is written out again."""
+    """Tracks one tensor of the state while `main` is rebuilt."""
 
     def __init__(self, builder: Builder, bindings: Sequence[Any], old: Node, new: Node) -> None:
         self._builder, self.tensor = builder, old
         self.views = views_of(builder, bindings, old, new)
-        self._outlasting = _outlasting(bindings, self.views, new) if self.views else {}
-        if not all(self._outlasting.values()):
+        self._views_read_late = _views_read_late(bindings, self.views, new) if self.views else {}
+        if not all(self._views_read_late.values()):
             self.views = {}
         self._copies: dict[Node, Node] = {}
 
     def up_to_date(self, root: Any) -> Any:
-        """`root`, with each view taken anew from the tensor as it is now."""
+        """Returns `root`, with each view replaced by its copy or taken from the current tensor."""
 
         def current(var: Node) -> Node:
             if var in self._copies:
@@ -101,7 +102,7 @@ class _StateTensor:
         return rewrite(root, relax.Var, current) if self.views else root
 
     def keep_if_needed(self, var: Node) -> None:
-        if var in self._outlasting:
+        if var in self._views_read_late:
             self._copies[var] = self._view(var)
 
     def _view(self, var: Node) -> Node:
@@ -115,7 +116,7 @@ class _StateTensor:
     def write(
         self, var: Node, call: CallNode, operands: Sequence[Any], journal: Node
     ) -> list[Node]:
-        """Notes what the write overwrites, and then makes it. Returns the tensors of that note."""
+        """Journals the old values, then writes in place. Returns the entry's new tensors."""
         builder, tensors = self._builder, Placeholders(self._builder)
         ready = checked_write(relax.Call(call.op, [call.args[0], *operands], call.attrs))
         given = [tensors[x.value] if isinstance(x, spec.Tensor) else x for x in ready.operands]
@@ -133,10 +134,13 @@ class _StateTensor:
         return entry[1:]
 
 
-def _outlasting(bindings: Sequence[Any], views: Mapping[Node, View], new: Node) -> dict[Node, bool]:
-    """The views that something may read during or after a later write.
+def _views_read_late(
+    bindings: Sequence[Any], views: Mapping[Node, View], new: Node
+) -> dict[Node, bool]:
+    """Finds the views that may be read during or after a later write.
 
-    With each is whether a copy of it will do: it is a part, and is taken before that write.
+    Each maps to whether a copy can replace it: it covers part of the state, and is taken before
+    that write.
     """
     latest, last = views[new].version.history()[0], views[new].version
     found: dict[Node, bool] = {}
@@ -164,14 +168,14 @@ def _is_operator(node: Any) -> bool:
 
 
 def _flattened(builder: Builder, tensor: Node) -> Node:
-    """A view."""
+    """Returns a one-dimensional view of `tensor`."""
     shape = relax.ShapeExpr([i64(spec.product(shape_of(tensor)))])
     ty = relax.TensorType(shape, tensor.ty.dtype)
     return builder.emit(relax.call_pure_packed("vm.builtin.reshape", tensor, shape, ty_args=ty))
 
 
 def _in_place(builder: Builder, call: Any, tensor: Node) -> Node:
-    """The call of a write's kernel, changed to work on `tensor` itself."""
+    """Returns the call of a write's kernel, changed to update `tensor` in place."""
     kernel = builder.get()[call.args[0]]
     position = next(k for k, x in enumerate(call.args[1].fields) if x.same_as(tensor))
     reusing = in_place(kernel, kernel.params[position])
@@ -182,7 +186,7 @@ def _in_place(builder: Builder, call: Any, tensor: Node) -> Node:
 
 
 def _copied(builder: Builder, old: relax.Var, new: Node) -> Node:
-    """The next state must not be an input, a result or another state."""
+    """Copies the new state, which must not share memory with an input, result or other state."""
     if not equal(old.ty, new.ty):
         raise ValueError(f"the state {old.name} is {old.ty}, but its new value is {new.ty}")
     return builder.emit(relax.op.astype(new, new.ty.dtype))
@@ -199,7 +203,7 @@ def _add_undo(builder: Builder, dtype: str) -> None:
 
 
 def _tensor(builder: Builder, data: tvm.runtime.Tensor) -> Node:
-    """An empty cache takes no room in the file."""
+    """Returns `data` as a constant, or as `zeros` if it is all 0, which keeps the file small."""
     if np.ascontiguousarray(data.numpy()).view(np.uint8).any():
         return relax.const(data)
     return builder.emit(relax.op.zeros(list(data.shape), str(data.dtype)))

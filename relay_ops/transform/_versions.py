@@ -36,7 +36,7 @@ class ViewStep:
 
 @dataclass(frozen=True, eq=False)
 class Version:
-    """The state after a write into a view of the version before, or at first."""
+    """One value of the state: the initial one, or that after a write to a view of the previous."""
 
     result: Node | None = None  # of the write
     target: "View | None" = None
@@ -57,12 +57,12 @@ class View:
 
     @property
     def is_part(self) -> bool:
-        """Whether a kernel copies some of the elements out, rather than all or none."""
+        """Whether a step indexes the state, so that a kernel copies out some of its elements."""
         return any(operator_of(step.call) for step in self.steps)
 
 
 def views_of(builder: Builder, bindings: Sequence[Any], old: Node, new: Node) -> dict[Node, View]:
-    """The variables that writes in place can stand for, or none if `new` needs a copy."""
+    """Returns the variables that are views of the state, or none if `new` needs a copy."""
     last = _Tracer(builder, old, None).run(bindings).get(new)
     if last is None or last.steps or not last.version.target:
         return {}
@@ -79,7 +79,7 @@ def checked_write(call: CallNode) -> spec.Call:
 
 class _Tracer:
     def __init__(self, builder: Builder, state: Node, writes: Collection[Any] | None) -> None:
-        """It takes only the given `writes` for changes of the state, or else every small one."""
+        """Counts only `writes` as changes of the state, or every small write if that is None."""
         self._builder, self._state, self._writes = builder, state, writes
         self._views = {state: View(Version())}
 
@@ -128,7 +128,7 @@ class _Tracer:
         return View(Version(var, source), source.steps)
 
     def _put_back(self, source: View, call: CallNode) -> View | None:
-        """`a[key] = part`, where `part` is `a[key]` after writes that stayed inside it."""
+        """Matches `a[key] = part`, where `part` is `a[key]` after writes that stayed inside it."""
         if not _is_basic(call, spec.index_put, call.args[1:-1]) or call.args[-1] not in self._views:
             return None
         part, depth = self._views[call.args[-1]], len(source.steps)
@@ -151,7 +151,7 @@ class _Tracer:
 
 
 def _is_basic(call: Any, operator: spec.Operator, key: Sequence[Any]) -> bool:
-    """Whether it calls `operator` with a key of integers and slices."""
+    """Whether `call` is a call of `operator` with a key of integers and slices."""
     return operator_of(call) is operator and all(map(tvm.ir.is_prim_expr, key))
 
 

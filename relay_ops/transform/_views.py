@@ -19,7 +19,10 @@ _IN_PLACE = "relax.call_tir_inplace"
 
 
 def make_views(*, after_fusion: bool) -> tvm.transform.Pass:
-    """Before fusion, it spares a reshape that needs no division and joins two kernels."""
+    """Returns the pass that replaces reshape kernels by views.
+
+    Before fusion, it leaves those that need no division and can fuse the kernels on either side.
+    """
 
     @tvm.transform.module_pass(opt_level=0, name="takeput.MakeViews")
     def run(module: tvm.IRModule, context: Any) -> tvm.IRModule:
@@ -69,14 +72,14 @@ class _Viewer(relax.PyExprMutator):
         return _is_reshape(self._module, value) or is_call(value, "relax.reshape")
 
     def _root(self, node: Node) -> Node:
-        """The tensor that owns the memory."""
+        """Follows views back to the tensor that owns the memory."""
         while self._is_view(self._values.get(node)):
             value = self._values[node]
             node = value.args[1].fields[0] if is_call(value, CALL_TIR) else value.args[0]
         return node
 
     def _must_copy(self, var: Node) -> bool:
-        """A view must not outlive a write to its memory, or hand out a weight or an input."""
+        """Whether a view would outlive a write to its memory, or expose a weight or an input."""
         root = self._root(var)
         if root in self._overwritten and not isinstance(var, relax.DataflowVar):
             return True
@@ -85,7 +88,7 @@ class _Viewer(relax.PyExprMutator):
         return not is_call(value, CALL_TIR) and self._escapes(var)
 
     def _escapes(self, var: Node) -> bool:
-        """Whether anything but a kernel gets it. Another reshape answers for itself."""
+        """Whether anything but a kernel reads `var`. A later reshape is judged separately."""
         values = (self._values.get(reader) for reader in self._readers[var])
         return not all(is_call(value, CALL_TIR) for value in values)
 
