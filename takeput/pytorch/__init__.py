@@ -1,6 +1,6 @@
-"""The operators as PyTorch sees them. Importing this registers `torch.ops.takeput`.
+"""PyTorch support. Importing this package registers `torch.ops.takeput`.
 
-An array call imports it on meeting its first tensor.
+The array functions import it the first time that they are given a tensor.
 """
 
 from ._holder import TORCH

@@ -1,4 +1,4 @@
-"""What derivatives are made of, on PyTorch tensors."""
+"""The `Algebra` that derivatives are written in, implemented on PyTorch tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +51,6 @@ class TensorAlgebra(Algebra[torch.Tensor]):
 
     def fit(self, tensor: torch.Tensor, shape: Sequence[Dim], grow: bool) -> torch.Tensor:
         changes = [new - old for old, new in zip(tensor.shape, shape, strict=True)]
-        if all(str(change) == "0" for change in changes):  # asking a symbol would add a guard
+        if all(str(change) == "0" for change in changes):  # comparing a SymInt would add a guard
             return tensor
         return torch.constant_pad_nd(tensor, [n for change in changes[::-1] for n in (0, change)])

@@ -1,6 +1,7 @@
 """PyTorch autograd, in reverse and forward mode, from each plan's own derivative.
 
-A kernel runs first, and its result is then attached to the graph. So the short path serves here.
+The kernel runs first, and its result is attached to the autograd graph afterwards. That lets calls
+that need a gradient use the short path too.
 """
 
 from collections.abc import Callable, Sequence
@@ -57,7 +58,7 @@ def run_tracked(
     out: torch.Tensor | None,
     deterministic: bool,
 ) -> Any:
-    """An eager call on plain tensors, which has no use for PyTorch's dispatcher."""
+    """Runs an eager call on plain tensors and records it for autograd, without the dispatcher."""
     tracking, data = Tracking.of(operator, operands, attributes, deterministic), operands[0]
     if out is not None:
         if not is_same_view(holder_of(data), out, data):
@@ -83,7 +84,7 @@ def _in_place(tracking: Tracking, attributes: tuple[Any, ...]) -> Callable[[Any,
     def write(operands: tuple[Any, ...], _: None) -> Any:
         data = operands[0]
         base = data if private.base_of(data) is None else private.base_of(data)
-        if base.is_leaf and base.requires_grad:  # PyTorch would say so only after the write
+        if base.is_leaf and base.requires_grad:  # PyTorch would raise only after the write
             message = "a leaf that needs a gradient cannot be written in place"
             raise RuntimeError(f"{operator.name}: {message}")
         before = (data.clone(), *operands[1:]) if 0 in tracking.saved else operands
@@ -104,7 +105,7 @@ def attacher(
     both_modes: bool = False,
     under_transform: bool = False,
 ) -> Callable[[Sequence[Any], Any], Any]:
-    """A function of a call's operands and its result, which gives that result a derivative."""
+    """Returns a function `(operands, result)` that attaches the result to the autograd graph."""
     operator, attributes, deterministic, inputs, saved, shaped, saves_result = tracking
     if not inputs:
         return lambda operands, result: result
@@ -118,7 +119,7 @@ def attacher(
             notes[k] = None
         for k in shaped:
             notes[k] = notes[k].shape, notes[k].dtype
-        ctx.to_save = tuple(kept)  # `save_for_backward`, without a call
+        ctx.to_save = tuple(kept)  # does what `save_for_backward` does, without the call's cost
         if in_place:
             ctx.mark_dirty(result)
         if both_modes:

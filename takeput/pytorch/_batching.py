@@ -1,4 +1,8 @@
-"""vmap. `gather`, `scatter` and `expression` take a batch axis; the rest are made of them."""
+"""Rules for vmap.
+
+`gather`, `scatter`, `expression` and `quantized_take` each have a rule that takes a batch axis. The
+other operators are decomposed into those.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +20,7 @@ from ._schemas import Schema
 
 
 def decomposed(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
-    """Runs on the batched tensors themselves, so each step is batched by its own rule."""
+    """Runs an operator as simpler ones on the batched tensors, so each uses its own vmap rule."""
     ops = TensorAlgebra(arguments[0].device, deterministic)
     call = checked(schema.operator, *schema.split(arguments))
     plan = (
@@ -38,7 +42,10 @@ def decomposed(schema: Schema, *arguments: Any, deterministic: bool = False) -> 
 def with_batch_axis(
     schema: Schema, info: Any, axes: Sequence[Any], *arguments: Any, deterministic: bool = False
 ) -> tuple[torch.Tensor, int]:
-    """The result of `gather` or `scatter`, and its batch axis. `axes` has each argument's."""
+    """Returns the result of a batched `gather` or `scatter`, and its batch axis.
+
+    `axes` holds the batch axis of each argument, or None.
+    """
     (data, values, *indices), (recipe, *others) = schema.split(arguments)
     data_axis, values_axis, *index_axes = schema.split(axes)[0]
 
@@ -58,7 +65,7 @@ def with_batch_axis(
 def with_batch_loop(
     schema: Schema, info: Any, axes: Sequence[Any], *arguments: Any, deterministic: bool = False
 ) -> tuple[torch.Tensor, int]:
-    """The result of `expression`, and its batch axis."""
+    """Returns the result of a batched `expression`, and its batch axis."""
     operands, (text, names, mode) = schema.split(arguments)
     program, own_axes = bind(text, names), schema.split(axes)[0]
     examples = [
@@ -91,7 +98,7 @@ def with_batch_loop(
 def with_batched_ids(
     schema: Schema, info: Any, axes: Sequence[Any], *arguments: Any, deterministic: bool = False
 ) -> tuple[torch.Tensor, int]:
-    """The result of `quantized_take`, and its batch axis."""
+    """Returns the result of `quantized_take` on batched ids, and its batch axis."""
     (operands, attributes), own_axes = schema.split(arguments), schema.split(axes)[0]
     labelled = dict(zip(schema.operator.labels(len(operands)), own_axes, strict=True))
     if (axis := labelled.pop("indices")) is None or any(x is not None for x in labelled.values()):
@@ -108,13 +115,16 @@ RULES: dict[spec.Operator, Callable[..., tuple[torch.Tensor, int]]] = {
 
 
 def _one_example(batch: torch.Tensor, axis: int) -> torch.Tensor:
-    """A tensor with the shape and the type of one example. A batch may have none."""
+    """Returns a new tensor with one example's shape and type, even if the batch is empty."""
     shape = [length for k, length in enumerate(batch.shape) if k != axis]
     return batch.new_empty(()).expand(shape)
 
 
 def batched_for_autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any:
-    """Autograd's `is_grads_batched` and `vectorize` use an older vmap, which has no rules."""
+    """Runs a call that is batched by the legacy vmap, by passing it to `torch.vmap`.
+
+    Autograd's `is_grads_batched` and `vectorize` use the legacy vmap, which takes no vmap rules.
+    """
     level = private.legacy_vmap_level()
     operands, attributes = schema.split(arguments)
     is_batched = [isinstance(x, torch.Tensor) and private.is_legacy_batched(x) for x in operands]

@@ -1,4 +1,4 @@
-"""Checks on the symbolic lengths of fake tensors. What they leave open becomes a guard."""
+"""Checks on fake tensors' symbolic lengths. A check that cannot be decided becomes a guard."""
 
 import torch
 

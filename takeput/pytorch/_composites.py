@@ -60,7 +60,7 @@ def _rows(
 
 
 def _resolved(ops: TensorAlgebra, length: spec.Dim, ids: torch.Tensor, mode: str) -> Any:
-    """The position that each id stands for, or -1."""
+    """Returns the position that each id selects under `mode`, or -1 if the mode drops it."""
     return _rows(ops, ops.arange(length), ids, mode, -1)
 
 
@@ -76,7 +76,10 @@ def _widened(ops: TensorAlgebra, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _as_terms(ops: TensorAlgebra, values: torch.Tensor, dtype: str) -> torch.Tensor:
-    """`values`, ready for a reduction to `dtype`. PyTorch cannot add uint64; int64 wraps alike."""
+    """Casts `values` for a reduction to `dtype`.
+
+    PyTorch cannot add uint64, so int64 is used instead, which wraps in the same way.
+    """
     if dtype == type_name(values.dtype):
         return values
     return ops.astype(values, "int64" if dtype == "uint64" else dtype)
@@ -157,12 +160,12 @@ def _group(ops: TensorAlgebra, ids: Any, count: int, mode: str) -> Any:
 
 
 def _bag_of_each(ops: TensorAlgebra, indices: Any, offsets: Any) -> tuple[torch.Tensor, int]:
-    """Each member's bag, or -1, and the number of bags."""
+    """Returns each member's bag (-1 if it is in none), and the number of bags."""
     if offsets is None:
         bags = ops.arange(indices.shape[0])[:, None].expand(indices.shape)
         return bags.reshape(-1), indices.shape[0]
     offsets, count = offsets.long(), indices.shape[0]
-    # An offset that goes backwards becomes an index that is refused.
+    # An offset that decreases becomes -1, which the strict scatter below rejects.
     starts = torch.where(offsets < torch.cat([offsets[:1], offsets])[:-1], -1, offsets)
     marks = ops.call(
         spec.scatter, ops.full((count + 1,), 0, "int64"), 1, [starts], "along 0 0", "strict", "add"
@@ -179,7 +182,7 @@ def _members(
     padding_idx: int | None,
     include_last_offset: bool,
 ) -> tuple[Any, ...]:
-    """Each member's row, the bag that counts it, and the number of bags."""
+    """Returns each member's row, its bag (-1 if it is left out), and the number of bags."""
     bags, count = _bag_of_each(ops, indices, offsets)
     rows = _resolved(ops, table.shape[0], indices.reshape(-1), mode)
     if include_last_offset and offsets is not None:
@@ -210,7 +213,7 @@ def _bags(
     table: torch.Tensor | None = None,
     read: Callable[[torch.Tensor], Any] | None = None,
 ) -> torch.Tensor:
-    """With `read`, which gives rows by their numbers, `table` is only a shape."""
+    """Reduces each bag. If `read` is given, it fetches the rows, and `table` gives only a shape."""
     table, offsets = (
         plan.table.value if table is None else table,
         plan.offsets and plan.offsets.value,

@@ -111,7 +111,7 @@ class TorchHolder(Holder[torch.Tensor]):
         if not _tracing.is_traced((*operands, out)):
             return run_tracked(operator, tuple(operands), attributes, out, deterministic)
         if out is not None and out is operands[0] and _tracing.needs_derivative(operands):
-            operands = out.clone(), *operands[1:]  # a derivative may keep what is about to change
+            operands = out.clone(), *operands[1:]  # the derivative may save the old data
         result = _library.call(operator, operands, attributes, deterministic)
         return _assigned(operator.name, out, result)
 
@@ -121,7 +121,10 @@ class TorchHolder(Holder[torch.Tensor]):
     def with_window(
         self, data: torch.Tensor, window: Any, part: torch.Tensor, out: torch.Tensor | None
     ) -> torch.Tensor:
-        """`data` after `data[window] = part`. Made from `part`, so it is batched if that is."""
+        """Returns a copy of `data` with `data[window] = part` applied, in `out` if that is given.
+
+        The copy is allocated from `part`, so that under vmap it is batched whenever `part` is.
+        """
         result = part.new_empty(data.shape).copy_(data)
         result[window] = part
         return _assigned("index_put", out, result)

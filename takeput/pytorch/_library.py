@@ -17,8 +17,8 @@ from ._types import autocast
 
 _library = torch.library.Library("takeput", "DEF")
 _AUTOCAST_KEYS = "AutocastCPU", "AutocastCUDA"
-# A call that checks indices or offsets waits for its stream, which a CUDA graph cannot hold. A tag
-# cannot depend on the mode, so calls that never wait have it too.
+# A call that checks indices or offsets waits for its stream, which a CUDA graph cannot capture. A
+# tag cannot depend on the mode, so calls that never wait are tagged `cudagraph_unsafe` too.
 _TAGS = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe
 
 
@@ -39,7 +39,7 @@ def _kernel(schema: Schema, *arguments: Any, deterministic: bool = False) -> Any
 def _kernel_in_place(schema: Schema, *arguments: Any, deterministic: bool = False) -> torch.Tensor:
     (data, *others), attributes = schema.split(arguments)
     with torch.no_grad():
-        # A compiler that makes a write in place does not ask what else shares the data's memory.
+        # A compiler may turn a write into an in-place one even if another operand aliases the data.
         others = [x.clone() if _aliases(x, data) else x for x in others]
         return run_unrecorded(schema.operator, (data, *others), attributes, data, deterministic)
 
@@ -73,9 +73,9 @@ def _autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> A
 
 
 def _by_copy(schema: Schema, *arguments: Any, deterministic: bool = False) -> torch.Tensor:
-    """A write in place, in the form that every transform understands."""
+    """Writes in place by computing a new tensor and copying it back, as all transforms allow."""
     data, *others = arguments
-    # A derivative may keep the data, which is about to change.
+    # The derivative may save the data, which is about to be overwritten.
     before = data.clone() if needs_derivative(schema.split(arguments)[0]) else data
     return data.copy_(schema.op(before, *others, deterministic=deterministic))
 
@@ -106,7 +106,7 @@ def _define(signature: str, kernel: Any, fake: Any, autograd: Any) -> str:
 
 
 def _register(schema: Schema) -> None:
-    if schema.operator.name in SAFE_DEFAULTS:  # first, since a call takes the first that fits
+    if schema.operator.name in SAFE_DEFAULTS:  # first, since PyTorch picks the first match
         _register_safe_overload(schema)
     name = _define(schema.text(), *(partial(x, schema) for x in (_kernel, _fake, _autograd)))
     for key in _AUTOCAST_KEYS:
@@ -126,7 +126,7 @@ def _register(schema: Schema) -> None:
 
 
 def _register_safe_overload(schema: Schema) -> None:
-    """An overload that has the public function's defaults, and calls the `default` one."""
+    """Registers an overload that has the public function's defaults and calls `default`."""
     defaults = SAFE_DEFAULTS[schema.operator.name]
 
     def forward(*arguments: Any, **options: Any) -> Any:

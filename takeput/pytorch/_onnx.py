@@ -1,7 +1,7 @@
-"""Our operators as PyTorch's own, which its ONNX exporter turns into standard ones.
+"""Our operators in terms of PyTorch's own, which its ONNX exporter turns into standard ones.
 
-Only that exporter sees these. An index that we would refuse is sent past the end of its tensor, so
-that the ONNX runtime refuses it too.
+Only that exporter uses this module. An invalid index is replaced by one past the end of its tensor,
+so that the ONNX runtime rejects it too.
 """
 
 from math import prod
@@ -30,7 +30,10 @@ _TORCH_NAMES = {"add": "sum", "mean": "sum", "mul": "prod", "max": "amax", "min"
 
 
 def _where(condition: torch.Tensor, chosen: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """ONNX Runtime has no Where for booleans and most integer types, so those go by int64."""
+    """As `torch.where`, but through int64 for types that ONNX Runtime's Where does not support.
+
+    Those are booleans and most integer types.
+    """
     dtype = chosen.dtype
     if dtype.is_floating_point or dtype.is_complex or dtype in (torch.int32, torch.int64):
         return torch.where(condition, chosen, other)
@@ -64,7 +67,7 @@ def _scatter(ops: TensorAlgebra, plan: Write) -> torch.Tensor:
     table, ids, kept = _as_rows(plan.selection)
     length, width = table.shape
     updates = spec.updates_of(ops, plan).reshape(ids.shape[0], width)
-    # One more row takes what is left out.
+    # An extra row receives the dropped updates. An invalid index points past that row.
     refused = length if plan.selection.mode in DROPPING_MODES else length + 1
     ids = torch.where(kept, ids, refused)
     for mask in plan.selection.masks:
@@ -94,7 +97,7 @@ def _scatter(ops: TensorAlgebra, plan: Write) -> torch.Tensor:
 
 
 def _row_rank(selection: Selection) -> int:
-    """How many last axes pass through whole."""
+    """Returns the number of trailing axes that the selection takes whole."""
     rank = 0
     for coordinate, axis in zip(
         selection.access.coordinates[::-1], range(len(selection.shape))[::-1], strict=False
@@ -114,7 +117,7 @@ def _flat(tensor: torch.Tensor, selection: Selection) -> torch.Tensor:
 
 
 def _as_rows(selection: Selection) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The data as a matrix, the row for each selected one, and whether its indices are in range."""
+    """Returns the data as a matrix, the selected row numbers, and a mask of those in range."""
     assert isinstance(selection.access.operand, Tensor)
     data, coordinates = selection.access.operand.value, selection.access.coordinates
     ids, axis = data.new_zeros((), dtype=torch.int64), 0
@@ -152,7 +155,7 @@ def _resolved(index: torch.Tensor, length: int, mode: str) -> torch.Tensor:
 
 
 def _along(access: Access, selection: Selection) -> torch.Tensor:
-    """Indices or a mask, shaped to broadcast against the selection's leading axes."""
+    """Returns indices or a mask, reshaped to broadcast against the selection's leading axes."""
     assert isinstance(access.operand, Tensor)
     tensor, leading = access.operand.value, _leading(selection)
     shape = [1] * len(leading)

@@ -1,7 +1,8 @@
-"""Memory for large results on a CPU, which is reused to save its page faults.
+"""Memory for large results on a CPU, which is reused to avoid page faults.
 
-PyTorch can only resize a storage that it allocated itself, so the runtime's blocks cannot serve.
-Nor does it say when a storage falls out of use, so the latest are held, and asked when needed.
+PyTorch can only resize a storage that it allocated itself, so the runtime's blocks cannot be used.
+PyTorch does not report when a storage becomes unused, so this module holds the most recent ones and
+checks their reference counts when it needs one.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ from ..runtime import releases
 from .private import storage_use_count
 
 _MOST_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
-_SLACK = 1.25  # a storage serves results up to this much smaller than itself
+_SLACK = 1.25  # a storage is reused for a result that is smaller by at most this factor
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -27,7 +28,7 @@ class _HeldStorage(NamedTuple):
     storage: torch.UntypedStorage
 
     def references(self) -> tuple[int, int]:
-        """From tensors, and from Python."""
+        """Returns the storage's reference counts: from tensors, and from Python."""
         return storage_use_count(self.storage), sys.getrefcount(self.storage)
 
     def can_serve(self, size: int) -> bool:
@@ -44,7 +45,7 @@ releases.append(_latest.clear)
 
 
 def large_result(size: int, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """An uninitialised tensor of `size` bytes, with the type of `like`."""
+    """Returns an uninitialised tensor of `size` bytes, with the type of `like`."""
     block = _take_unused(size) or _new_block(size)
     result = like.new_empty(0).set_(block.storage, 0, tuple(shape))
     if block.storage.nbytes() <= _MOST_HELD_BYTES:
@@ -53,12 +54,12 @@ def large_result(size: int, shape: Sequence[int], like: torch.Tensor) -> torch.T
 
 
 def _take_unused(size: int) -> _HeldStorage | None:
-    """The latest that fits, which may still be in cache."""
+    """Removes and returns the most recent unused storage that fits, which may still be in cache."""
     with suppress(IndexError):  # another thread took the last one
         for _ in range(len(_latest)):
             block = _latest.pop()
             if block.can_serve(size):
-                # `torch.save` writes a whole storage, so none of the old result may stay.
+                # `torch.save` writes a whole storage, so clear the old data past the new result.
                 ctypes.memset(block.storage.data_ptr() + size, 0, block.storage.nbytes() - size)
                 return block
             _latest.appendleft(block)

@@ -18,8 +18,8 @@ from ._checks import TensorChecks
 
 _TYPES = {int: "int", int | None: "int?", float: "float", bool: "bool", str: "str"}
 _ROLE_TYPES = {Role.INDEX_LIST: "Tensor[]", Role.OPERAND_LIST: "Tensor[]", Role.LENGTH: "SymInt"}
-# Where the public functions are safer than the released schemas. A saved program leaves out any
-# argument that is at its default, so the defaults of an overload can never change.
+# The defaults of the public functions, where they are safer than those of the released schemas.
+# A saved program omits arguments that are at their defaults, so an overload's can never change.
 SAFE_DEFAULTS: dict[str, dict[str, Any]] = {
     "take": {"mode": "raise"},
     "embedding_bag": {"keep_dtype": False},
@@ -31,7 +31,10 @@ SAFE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class Schema:
-    """The arguments come in the description's order. Numbers among the operands become tensors."""
+    """An operator's PyTorch schema, with its arguments in the description's order.
+
+    Operands that are numbers are passed as tensors, except for lengths.
+    """
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
@@ -68,13 +71,13 @@ class Schema:
         return f"{name}{'.safe' * safe}({', '.join(declared)}) -> {results}"
 
     def split(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        """Operands and attributes. The dispatcher leaves out last arguments at their defaults."""
+        """Returns operands and attributes, with the trailing defaults that the dispatcher omits."""
         given = dict(zip(self.operator.signature.parameters, arguments, strict=False))
         left_out = {x.name: x.default for x in self._parameters[len(arguments) :]}
         return self.operator.split(**given, **left_out)
 
     def unlisted(self, result: Any) -> Any:
-        """What `op` gave, as `run` gives it: one tensor, or a tuple of several."""
+        """Converts a result of `op` to the form that `run` returns: a tensor, or a tuple."""
         return result if not self.gives_list else tuple(result) if len(result) > 1 else result[0]
 
     def listed(self, result: Any) -> Any:
@@ -95,7 +98,7 @@ class Schema:
         return [self._typed(parameter, given[parameter.name]) for parameter in self._parameters]
 
     def _result_type(self, operands: Sequence[Any], attributes: Sequence[Any]) -> torch.dtype:
-        """Also refuses a last operand, the fill value, that this type cannot hold."""
+        """Returns the result's type. Raises if the fill value (the last operand) does not fit."""
         *others, fill = operands
         known = 0 if isinstance(fill, torch.SymInt | torch.SymFloat) else fill
         (result,) = checked(self.operator, (*others, known), attributes).plan.results
@@ -128,6 +131,7 @@ def _own_type(number: object) -> torch.dtype:
     return torch.bool if isinstance(number, bool | torch.SymBool) else torch.int64
 
 
-# These trust each other's results, so PyTorch sees only `true_positions`.
+# These operators do not validate each other's results, so they are not registered with PyTorch. It
+# gets `true_positions` instead.
 _UNCHECKED = spec.mask_starts, spec.mask_positions, spec.mask_read
 SCHEMAS = {name: Schema(x) for name, x in OPERATORS.items() if x not in _UNCHECKED}

@@ -57,7 +57,7 @@ def sparse_bags(
             incoming = (incoming.to(wide) / sizes.clamp(min=1)[:, None]).to(table.dtype)
         if weights is None:
             values = take(incoming, bags, 0, "skip")
-        else:  # a bag of one member scales its row on the way
+        else:  # bags of one member gather and scale each row in one kernel
             scales = weights.reshape(-1, 1)
             values = embedding_bag(incoming, bags[:, None], None, "sum", scales, "skip")
         if _may_leave_out(*membership[:2]) or sizes.sum().item() < rows.shape[0]:
@@ -73,7 +73,7 @@ def _may_leave_out(mode: str, padding_idx: int | None) -> bool:
 
 
 def _those_read(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both without the members that were not read, whose row is -1."""
+    """Returns `rows` and `values` without the members that were not read, whose row is -1."""
     if (is_read := rows >= 0).all():
         return rows, values
     kept = is_read.nonzero().view(-1)
@@ -81,12 +81,12 @@ def _those_read(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor,
 
 
 def sparse_rows(rows: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """`values` at `rows`, which are in range and may repeat."""
+    """Returns a sparse tensor with `values` at `rows`, which must be in range and may repeat."""
     return torch.sparse_coo_tensor(rows[None], values, shape, check_invariants=False)
 
 
 class _SparseGradient(torch.autograd.Function):
-    """Joins `table` to a `result` that was computed with the table detached."""
+    """Gives `table` a sparse gradient from a `result` that was computed with the table detached."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Whether PyTorch has to see a call."""
+"""Tests for whether PyTorch must record a call, for a tracer, a transform or autograd."""
 
 from collections.abc import Sequence
 

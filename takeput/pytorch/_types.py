@@ -1,4 +1,4 @@
-"""The names of PyTorch's types, and autocast, which lets one call's operands differ in them."""
+"""The names of PyTorch's types, and the promotion of a call's operands under autocast."""
 
 from functools import reduce
 from typing import Any
@@ -13,7 +13,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def autocast(operator: Operator, operands: tuple[Any, ...], keep_data: bool) -> tuple[Any, ...]:
-    """Floats are promoted to the widest among them, or, in place, cast to the data's type."""
+    """Under autocast, casts float operands to their widest type, or the data's if `keep_data`."""
     data = operands[0]
     is_enabled = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     if not (is_enabled and data.is_floating_point()):

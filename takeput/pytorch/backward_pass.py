@@ -24,13 +24,16 @@ class Request(Enum):
 def request_for(node: Any) -> Request:
     try:
         is_run = node is not None and will_run_node(node)
-    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+    except RuntimeError:  # PyTorch raises this for a leaf that was passed to `autograd.grad`
         return Request.RETURN
     return Request.ACCUMULATE if is_run else Request.DROP
 
 
 def roots_of_pass() -> list[Any]:
-    """The nodes that the pass began at. PyTorch keeps them only as the argument of `backward`."""
+    """Returns the autograd nodes at which the running pass began.
+
+    PyTorch keeps them only as an argument of `backward`, so they are read from its stack frame.
+    """
     # On a GPU, that call is on the stack of another thread.
     frames = (frame for top in sys._current_frames().values() for frame, _ in walk_stack(top))
     calls = (x.f_locals["tensors"] for x in frames if x.f_code is torch.autograd.backward.__code__)
@@ -62,7 +65,10 @@ def at_end_of_pass(finish: Callable[[list[Any]], None], items: list[Any]) -> Non
 
 
 class _Waiting:
-    """Only the pass holds one, so a pass that fails frees its items."""
+    """The items that wait for the end of a pass.
+
+    Only the pass holds a strong reference to this object, so a pass that fails frees the items.
+    """
 
     def __init__(self, finish: Callable[[list[Any]], None]) -> None:
         self.items: list[Any] = []

@@ -1,6 +1,7 @@
-"""How `torch.compile` meets an array call. Dynamo imports this while it traces one.
+"""Array calls under `torch.compile`. Dynamo imports this module while it traces one.
 
-The call goes into the graph whole. It then runs on fake tensors, where it is `torch.ops.takeput`.
+The call becomes one node of Dynamo's graph. It then runs on fake tensors, where it dispatches to
+`torch.ops.takeput`.
 """
 
 from typing import Any
@@ -37,7 +38,10 @@ def _expression(text: str, mode: str, given: Any, groups: Any) -> Any:
 
 
 def _of_known_shape(result: Any) -> Any:
-    """Dynamo expects each new run-time length in the result's shape, but a mask's count is not."""
+    """Returns `result`, after clearing the pending data-dependent lengths (unbacked symbols).
+
+    Dynamo expects each of them to appear in the result's shape, but a mask's count does not.
+    """
     if shapes := getattr(getattr(result, "fake_mode", None), "shape_env", None):
         shapes.pending_fresh_unbacked_symbols.clear()
     return result
@@ -83,7 +87,7 @@ def traced_index_put(
 
 
 def _has_dense_data(node: torch.fx.Node) -> bool:
-    """The graph after `node` counts on a contiguous result."""
+    """Whether the data is contiguous, as the rest of the graph expects the result to be."""
     return bool(node.args[0].meta["val"].is_contiguous())
 
 

@@ -23,28 +23,28 @@ check_with, assert_async = torch._check_with, torch._assert_async
 
 # Tensors and their memory
 
-base_of = attrgetter("_base")  # of a view, or else None
+base_of = attrgetter("_base")  # a view's base, or None for any other tensor
 version_of = attrgetter("_version")
 has_storage, is_alias_of = _C._has_storage, _C._is_alias_of
 
 
 def mark_written(tensor: torch.Tensor) -> None:
-    """As `increment_version`, at the speed that the short path needs."""
+    """As `increment_version`, but fast enough for the short path."""
     _C._increment_version((tensor,))
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a sparse tensor that need not be coalesced, or else the tensor itself."""
+    """Returns the values of a sparse tensor, even if uncoalesced, or a dense tensor itself."""
     return tensor._values() if tensor.is_sparse else tensor
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, or else the tensor itself."""
+    """Returns this rank's part of a DTensor, or any other tensor unchanged."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    """Whether it is one of autograd's zeros, which have no memory."""
+    """Whether the tensor is one of autograd's zero tensors, which have no memory."""
     return bool(tensor._is_zerotensor())
 
 
@@ -63,7 +63,7 @@ _has_function_modes, _PRE_DISPATCH = _C._is_torch_function_mode_enabled, _C.Disp
 
 
 def is_eager() -> bool:
-    """False under a tracer, a mode or a transform. The short path asks this on every call."""
+    """Returns False under a tracer, a mode or a transform. The short path calls this every time."""
     if _modes() or are_transforms_active() or _is_jit_tracing() or forward_ad._current_level >= 0:
         return False
     # Export traces by a function mode. So does `torch.set_default_device`, which is harmless.
@@ -86,20 +86,23 @@ def legacy_vmap_level() -> int:
 
 
 def below_autocast() -> AbstractContextManager[None]:
-    """Unlike `torch.autocast(enabled=False)`, this leaves no trace in an exported program."""
+    """Disables autocast. Unlike `torch.autocast`, this leaves no trace in an exported program."""
     cpu, cuda = map(_C.DispatchKeySet, (_C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA))
     guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(cpu | cuda)
     return guard
 
 
 def is_exporting_onnx() -> bool:
-    """By the exporter that is built on `torch.export`. The legacy one refuses us by name."""
+    """Whether the ONNX exporter that is built on `torch.export` is running.
+
+    The legacy exporter needs no test: it rejects our operators with an error that names them.
+    """
     flags = sys.modules.get("torch.onnx._internal.exporter._flags")
     return flags is not None and bool(flags._is_onnx_exporting)
 
 
 def named_arguments(node: torch.fx.Node) -> dict[str, Any]:
-    """Of a call of an ATen operator, with the defaults of those that it leaves out."""
+    """Returns the arguments of an ATen call by name, with defaults for those that it omits."""
     arguments = node.target._schema.arguments
     defaults = {x.name: x.default_value for x in arguments if x.has_default_value()}
     return defaults | dict(zip((x.name for x in arguments), node.args, strict=False)) | node.kwargs
@@ -111,7 +114,7 @@ def is_mutating(operator: Any) -> bool:
 
 # Autograd
 
-set_grad_enabled = _C._set_grad_enabled  # `no_grad` takes as long as a small kernel
+set_grad_enabled = _C._set_grad_enabled  # `no_grad` would cost as much as a small kernel
 forward_grad_enabled = forward_ad._set_fwd_grad_enabled
 retains_graph = _C._autograd._get_current_graph_task_keep_graph  # of the running backward pass
 current_pass, current_node = _C._current_graph_task_id, _C._current_autograd_node
@@ -142,7 +145,7 @@ def _at_one_level(apply: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def is_replicated(module: torch.nn.Module, parameters: list[torch.Tensor]) -> bool:
-    """Whether FSDP, or the DistributedDataParallel that is being called, manages these."""
+    """Whether FSDP, or the running DistributedDataParallel, manages these parameters."""
     wrapper = torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
     wrapped = map(id, wrapper._module_parameters if wrapper else ())
     is_wrapped = not set(map(id, parameters)).isdisjoint(wrapped)
@@ -154,7 +157,7 @@ def has_scaled(scaler: Any) -> bool:
 
 
 def overflows_of(scaler: Any, optimizer: object) -> dict[torch.device, torch.Tensor]:
-    """The flags for which `scaler.update` lowers the scale."""
+    """Returns the per-device overflow flags that make `scaler.update` lower the scale."""
     flags: dict[Any, Any] = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
     return flags
 
@@ -182,7 +185,10 @@ def boxed(function: Any) -> Any:
 
 
 def donate_no_buffers() -> None:
-    """While a backward graph is compiled. Otherwise AOTAutograd later refuses `retain_graph`."""
+    """Turns off buffer donation. Call this while a backward graph is being compiled.
+
+    With donated buffers, AOTAutograd later refuses `retain_graph`.
+    """
     torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
 
 
@@ -197,12 +203,15 @@ def is_data_assignment(node: torch.fx.Node) -> bool:
 
 
 def lowers_version(node: torch.fx.Node) -> bool:
-    """In the older form, such a node follows a `set_`."""
+    """Whether a node lowers a version counter, as after `set_` in the older form of `.data =`."""
     return _name_of(node) == "_lower_version_count_by_1"
 
 
 def is_autograd_function(node: torch.fx.Node) -> bool:
-    """Whether it calls a custom one. Its first arguments are the forward and backward graphs."""
+    """Whether a node calls a custom `autograd.Function`.
+
+    The first arguments of such a node are the forward and backward graphs.
+    """
     return _name_of(node) == "autograd_function_apply"
 
 
