@@ -46,7 +46,8 @@ def compile_graph(
         return unfused(module)
     original, min_rows = GraphModule(module, deepcopy(module.graph)), compilation.limits.min_rows
     has_moved = move_off_the_edges(module.graph, min_rows)
-    # A call with a bad bag is run again for PyTorch's error, so it must have changed nothing.
+    # A call with invalid bag indices is rerun to raise PyTorch's error, so the graph must not write
+    # to its inputs.
     has_bags = not written_inputs(module) and replace_bags(module.graph, min_rows)
     module.recompile()
     fused = private.aot_autograd(

@@ -20,7 +20,7 @@ _TYPES = torch.float32, torch.float64  # PyTorch rounds the sums of the others d
 
 
 def replace_bags(graph: Graph, min_rows: int) -> bool:
-    """Returns whether the graph has changed."""
+    """Replaces each `embedding_bag` that is worth it, and returns whether the graph has changed."""
     bags = graph.find_nodes(op="call_function", target=functional.embedding_bag)
     return any([_replace(node, min_rows) for node in bags])  # noqa: C419
 
@@ -28,7 +28,7 @@ def replace_bags(graph: Graph, min_rows: int) -> bool:
 def with_pytorchs_errors(
     ours: Callable[..., Any], theirs: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Runs `theirs` where our operator refuses its indices or offsets."""
+    """Returns a function that calls `ours`, and then `theirs` if indices or offsets are invalid."""
 
     def run(*inputs: Any) -> Any:
         with suppress(IndexError, ValueError):

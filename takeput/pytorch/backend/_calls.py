@@ -24,15 +24,17 @@ from ._second_order import SecondOrder
 from ._twice_traced import GradientRequest
 
 Histories = dict[int, tuple[Any, Any]]  # by an input's position
-_TOLERANCE = 1e-5  # between two runs of one fused graph, for PyTorch's operators that use atomics
+# The relative difference allowed between two runs of one fused graph, since PyTorch's operators may
+# use atomics.
+_TOLERANCE = 1e-5
 
 
 class _Keeping(enum.Enum):
     """How a call keeps its inputs for a replay. Ordinary training must not pay for one."""
 
     HELD = enum.auto()  # until the graph has had a backward pass
-    WEAKLY = enum.auto()  # once it has had an ordinary one
-    COPIED = enum.auto()  # once it has had one that builds a graph
+    WEAKLY = enum.auto()  # after an ordinary backward pass
+    COPIED = enum.auto()  # after a backward pass with `create_graph=True`
 
 
 class CompiledGraph:
@@ -67,12 +69,12 @@ class CompiledGraph:
 class _ResultPlace(NamedTuple):
     """Where a result of the fused graph's autograd node reaches the caller."""
 
-    position: int  # among the graph's results, and then its inputs, which it may write to
-    is_base: bool  # the caller got a view of it
+    position: int  # in the graph's results followed by its inputs, which it may write to
+    is_base: bool  # the caller got a view of the result, not the result itself
 
 
 def _histories(inputs: Sequence[Any], positions: Iterable[int]) -> Histories:
-    """The autograd nodes of each of these inputs that has one, and of its base."""
+    """Returns, for each non-leaf input at `positions`, its autograd node and that of its base."""
     return {
         k: (x.grad_fn, getattr(base_of(x), "grad_fn", None))
         for k in positions
@@ -83,9 +85,10 @@ def _histories(inputs: Sequence[Any], positions: Iterable[int]) -> Histories:
 def _find_backward(
     results: Sequence[Any], histories: Histories, written: Histories
 ) -> tuple[Any, dict[int, _ResultPlace]]:
-    """The autograd node that a call has made, or None, and the place of each of its results.
+    """Returns the autograd node that a call has made, or None, and the place of each result.
 
-    `histories` are the inputs' from before the call, and `written` those from after it.
+    `histories` holds the inputs' autograd nodes from before the call, and `written` holds those of
+    the written inputs from after it.
     """
     edges: list[tuple[Any, int, _ResultPlace]] = []
     for k, result in enumerate(results):
@@ -103,7 +106,10 @@ def _find_backward(
 
 
 def _held(value: Any) -> Any:
-    """Autograd holds a leaf that needs a gradient anyway."""
+    """Returns an alias of an input to keep for a replay.
+
+    A leaf that needs a gradient is returned as it is, since autograd holds it anyway.
+    """
     if not isinstance(value, Tensor) or (value.is_leaf and value.requires_grad):
         return value
     return Alias.apply(value) if value.requires_grad else value.detach()
@@ -114,7 +120,7 @@ def _copied(value: Any) -> Any:
 
 
 class _ReplayableCall:
-    """What a replay needs of one call. Its autograd node holds it."""
+    """The state that is needed to replay one call. The call's autograd node keeps it alive."""
 
     def __init__(self, graph: CompiledGraph, inputs: Sequence[Any]) -> None:
         self._graph, self._keeping = graph, graph.keeping
@@ -137,7 +143,7 @@ class _ReplayableCall:
 
     @torch.compiler.disable
     def _before_backward(self, incoming: Gradients) -> Gradients:
-        if self._post_hook:  # from a pass that failed
+        if self._post_hook:  # left over from a backward pass that failed
             self._post_hook.remove()
         if any(map(_is_batched, incoming)):  # AOTAutograd cannot copy these into its own layout
             incoming = tuple(x.contiguous() if _is_batched(x) else x for x in incoming)  # type: ignore[union-attr]
@@ -147,7 +153,8 @@ class _ReplayableCall:
             if not retains_graph():
                 self._inputs = None
             return incoming
-        # The fused pass runs whatever we do. Given a probe, it shows whether an input has changed.
+        # The fused backward pass cannot be skipped, so it is run on a probe gradient. Comparing its
+        # result with that of a rerun shows whether an input has changed.
         probe = None if self._keeping is _Keeping.COPIED else tuple(map(_probe_like, incoming))
 
         @torch.compiler.disable
@@ -159,12 +166,13 @@ class _ReplayableCall:
                 None if old is None else new for old, new in zip(fused, replayed, strict=True)
             )
 
-        # Not sooner, since a node with such a hook keeps its incoming gradients for longer.
+        # This hook is registered only now, since it makes the node keep its incoming gradients for
+        # longer.
         self._post_hook = self._node().register_hook(after_backward)  # type: ignore[union-attr]
         return probe or incoming
 
     def _replay(self, incoming: Gradients, probe: Gradients | None, fused: Gradients) -> Gradients:
-        """Eager's gradients. `fused` has the fused pass's, for the probe."""
+        """Returns the unfused graph's gradients. `fused` holds the fused ones for `probe`."""
         graph, starts = self._graph, self._starts()
         if any(x is not None and k not in self._places for k, x in enumerate(incoming)):
             raise self._refusal("it writes to inputs that share memory")
@@ -183,7 +191,10 @@ class _ReplayableCall:
         return GradientRequest.of(given, edges)
 
     def _starts(self) -> list[Any]:
-        """The inputs. Each that needs a gradient has a node of its own, which leads to its edge."""
+        """Returns the inputs for a replay.
+
+        Each one that needs a gradient has its own autograd node, whose next edge is the input's.
+        """
         if self._inputs is None:
             raise self._refusal("its inputs have been freed")
         inputs = list(self._inputs)
@@ -234,7 +245,10 @@ def _is_batched(gradient: Tensor | None) -> bool:
 
 
 def _probe_like(gradient: Tensor | None) -> Tensor | None:
-    """The caller's own gradient cannot serve: it may be batched, or all zeros."""
+    """Returns a fixed, nonzero test gradient with the shape and type of `gradient`.
+
+    The caller's own gradient cannot be the probe: it may be batched, or all zeros.
+    """
     if gradient is None:
         return None
     steps = torch.arange(1, gradient.shape.numel() + 1, device=gradient.device)

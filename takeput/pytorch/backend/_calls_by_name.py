@@ -12,7 +12,7 @@ _MODULES = "torch", "_operator"
 ARITHMETIC = frozenset("add sub mul div truediv neg pow square".split())  # noqa: SIM905
 _ACTIVATIONS = """abs cos elu erf exp gelu leaky_relu log log1p relu rsqrt sigmoid silu sin softplus
 sqrt tanh""".split()  # noqa: SIM905
-# The place of each one's `dim` argument, and its default.
+# For each function that works along axes: the position of its `dim` argument, and its default.
 _ALONG_AXES: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys("sum mean amax amin var std softmax log_softmax logsumexp".split(), (1, None)),  # noqa: SIM905
     **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm"], (2, None)),
@@ -35,14 +35,14 @@ class Gather:
 
 
 def value_of(node: object) -> Any:
-    """The fake tensor that a node gives, or None."""
+    """Returns a node's fake tensor, or None unless its value is a plain strided tensor."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
     is_plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return value if is_plain and not value.is_nested and hasattr(value, "fake_mode") else None  # type: ignore[union-attr]
 
 
 def name_of_call(node: Node) -> str:
-    """Empty unless it calls one of PyTorch's functions or methods, or one of Python's operators."""
+    """Returns the name of the method, PyTorch function or Python operator called, or else ""."""
     if node.op == "call_method":
         return str(node.target)
     module = getattr(node.target, "__module__", None) or ""
@@ -55,7 +55,7 @@ def argument(node: Node, place: int, name: str, default: Any = None) -> Any:
 
 
 def is_pure(node: Node) -> bool:
-    """Whether it is known to write to none of its arguments."""
+    """Whether a call is known to write to none of its arguments."""
     name, own = name_of_call(node), value_of(node)
     is_in_place = own is not None and any(value_of(x) is own for x in node.all_input_nodes)
     renorms = name == "embedding" and argument(node, 3, "max_norm") is not None
@@ -94,7 +94,10 @@ def gather_of(node: Node) -> Gather | None:
 
 
 def weight_of(node: Node) -> tuple[Node, bool] | None:
-    """The matrix by which a call multiplies each row, and whether it has the outputs first."""
+    """Returns the matrix by which a call multiplies each row, or None for any other call.
+
+    The second result says whether the matrix has the outputs on its first axis, as in `linear`.
+    """
     name, weight = name_of_call(node), argument(node, 1, "weight")
     is_matrix = value_of(weight) is not None and value_of(weight).ndim == 2
     is_product = name in _PRODUCTS and is_matrix and is_pure(node) and node.args
@@ -102,7 +105,10 @@ def weight_of(node: Node) -> tuple[Node, bool] | None:
 
 
 def axes_used(node: Node) -> int | None:
-    """How many last axes of its first argument a call combines. None if it is of another kind."""
+    """Returns how many trailing axes of its first argument a call combines.
+
+    That is 0 for an elementwise call, and None for a call that is not recognised.
+    """
     name, first = name_of_call(node), value_of(argument(node, 0, "input"))
     if not is_pure(node) or value_of(node) is None:
         return None

@@ -11,7 +11,7 @@ from .. import private
 
 
 def all_nodes(module: GraphModule) -> list[Node]:
-    """Those of its subgraphs too."""
+    """Returns the nodes of a module's graph and of its subgraphs."""
     return [node for x in _graph_modules(module) for node in x.graph.nodes]
 
 
@@ -21,7 +21,10 @@ def written_inputs(module: GraphModule) -> set[int]:
 
 
 def non_parameter_inputs(module: GraphModule) -> list[int]:
-    """The places of the tensors that may have a history, or may die before the backward pass."""
+    """Returns the positions of the tensor inputs that are not trainable parameters.
+
+    These may have an autograd history, or may be freed before the backward pass.
+    """
     values = (x.meta.get("example_value") for x in module.graph.find_nodes(op="placeholder"))
     return [
         place
@@ -39,7 +42,10 @@ def writes_through_data(module: GraphModule) -> bool:
 
 
 def unfused(module: GraphModule) -> Callable[..., Any]:
-    """Corrects the graph, in place, where running it would lose a derivative, and returns it."""
+    """Returns a function that runs the graph as eager would.
+
+    The graph is first corrected, in place, wherever running it would lose a derivative.
+    """
     backward_graphs = set()
     for owner in _graph_modules(module):
         for node in list(owner.graph.nodes):
@@ -70,7 +76,11 @@ def _assign_data(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def _refuse_second_derivative(backward: GraphModule) -> None:
-    """Dynamo captures an autograd function's backward under `no_grad`, which hides its terms."""
+    """Makes the gradients from `backward` raise an error if they are differentiated.
+
+    Dynamo captures an autograd function's backward under `no_grad`, so a second derivative would
+    silently lose its terms.
+    """
     graph = backward.graph
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     with graph.inserting_after(inputs[-1]):

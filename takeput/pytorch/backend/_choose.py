@@ -13,11 +13,11 @@ from ._prepare import is_gathered
 from ._region import Cutoffs
 from ._shapes import WIDE_ELEMENTS, elements, row_elements, shape_of
 
-_WIDEST_ROW = 1 << 14  # elements, of work that has no index
+_WIDEST_ROW = 1 << 14  # the most elements in a row, for a job that has no index
 
 
 def choose(plan: JobList, limits: Cutoffs) -> Iterator[tuple[Job, str | None]]:
-    """Each job, with the reason if it stays with PyTorch."""
+    """Yields each job, with the reason why it stays with PyTorch, or None if it is to be fused."""
     grouped = {job.grouping.ids for job in plan.jobs if job.grouping and _pays_for_grouping(job)}
     for job in plan.jobs:
         if job.grouping and job.grouping.ids not in grouped:
@@ -27,11 +27,14 @@ def choose(plan: JobList, limits: Cutoffs) -> Iterator[tuple[Job, str | None]]:
 
 
 def least_rows(job: Job, limits: Cutoffs) -> int:
-    """For work on edges this never depends on the job. So a value that two jobs compute has the
-    same bits in both, which it might not if one of them were PyTorch's."""
+    """Returns the fewest rows for which a job's kernel is used.
+
+    All arithmetic on edges has the same cutoff. So a value that two jobs compute has the same bits
+    in both, which it might not if PyTorch ran one of them.
+    """
     if job.is_on_edges and _work(job) != [Kind.GATHER]:
         return limits.min_rows
-    if job.is_on_edges:  # a copy has the same bits whoever makes it
+    if job.is_on_edges:  # a lone gather only copies, so PyTorch gives the same bits
         (node,) = job.results
         return max(limits.min_dense_elements // _slice_elements(job, node), limits.min_rows)
     return limits.min_dense_elements // _widest_row(job)
@@ -46,7 +49,7 @@ def _widest_row(job: Job) -> int:
 
 
 def _slice_elements(job: Job, gather: Node) -> int:
-    """How many elements each id of a gather chooses."""
+    """Returns the number of elements that each id of a gather selects."""
     return max(elements(gather) // max(elements(x.ids) for x in job.ops[gather].indices), 1)
 
 

@@ -17,7 +17,10 @@ _QUOTIENT, _REMAINDER = (sympy.Function(x, integer=True) for x in ("floor_divide
 
 
 class SplitLoopError(Exception):
-    """A line would need no division, if this loop were two. The inner one has `inner` turns."""
+    """Asks for a loop to be split in two, so that a line needs no division.
+
+    The inner loop gets `inner` iterations.
+    """
 
     def __init__(self, index: sympy.Symbol, inner: int) -> None:
         self.index, self.inner = index, inner
@@ -29,7 +32,7 @@ class LoopRanges:
     splittable: frozenset[sympy.Symbol]
 
     def reshaped(self, at: Coordinates, shape: Shape, other: Shape) -> list[Coordinate]:
-        """The coordinates of the same element, if a tensor of `shape` had the `other` one."""
+        """Converts the coordinates `at` in a tensor of `shape` to those in its reshape `other`."""
         if [n for n in shape if n != 1] == [n for n in other if n != 1]:
             kept = iter([x for x, n in zip(at, shape, strict=True) if n != 1])
             return [sympy.Integer(0) if n == 1 else next(kept) for n in other]
@@ -40,7 +43,7 @@ class LoopRanges:
         return [rest, *found][: len(other)]
 
     def is_below(self, coordinate: Coordinate, limit: Size) -> Term | bool:
-        """The test `coordinate < limit`, or its answer where that is the same at every turn."""
+        """Returns the test `coordinate < limit`, or a bool if it is the same in all iterations."""
         constant, varying = sympy.expand(coordinate - limit).as_independent(
             *self.lengths, as_Add=True
         )
@@ -71,7 +74,10 @@ class LoopRanges:
         return quotient + _QUOTIENT(rest, divisor), _REMAINDER(rest, divisor)
 
     def _largest(self, coordinate: Coordinate) -> Size | None:
-        """None unless it is a sum of terms that are never negative, and whose bounds are known."""
+        """Returns an upper bound of a coordinate.
+
+        Returns None unless it is a sum of non-negative terms whose bounds are known.
+        """
         if not _is_natural(coordinate) or coordinate.has(_QUOTIENT):
             return None
         bounded = coordinate.replace(_REMAINDER, lambda _, divisor: divisor - 1)
@@ -79,7 +85,7 @@ class LoopRanges:
 
 
 def flat(at: Coordinates, shape: Sequence[Size]) -> Coordinate:
-    """The place of an element in row-major order."""
+    """Returns the offset of an element in row-major order."""
     place = sympy.Integer(0)
     for coordinate, length in zip(at, shape, strict=True):
         place = sympy.expand(place * length + coordinate)

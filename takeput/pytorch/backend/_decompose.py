@@ -1,4 +1,4 @@
-"""Spells some of ATen's operators in simpler ones, which a region can take in."""
+"""Decomposes some of ATen's operators into simpler ones, which a region can fuse."""
 
 from collections.abc import Callable, Container, Sequence
 from itertools import accumulate, pairwise
@@ -27,7 +27,10 @@ aten = torch.ops.aten
 
 
 def decompose(graph: Graph, edge_counts: Container[Size]) -> None:
-    """Only views, and work that has a row for each edge: elsewhere PyTorch's kernel is as good."""
+    """Decomposes splits, and the other operators in `_SIMPLER` if they have a row for each edge.
+
+    Elsewhere PyTorch's own kernel is as good.
+    """
     for node in list(graph.nodes):
         if (simpler := _SIMPLER.get(packet_of(node))) is None:
             continue
@@ -38,7 +41,10 @@ def decompose(graph: Graph, edge_counts: Container[Size]) -> None:
 
 
 def _replace(node: Node, simpler: Callable[..., Any]) -> None:
-    """Leaves the node where `simpler` returns None, or gives results of another form."""
+    """Replaces a node by the trace of `simpler`.
+
+    The node stays if `simpler` returns None, or results of another shape, type or layout.
+    """
     inputs, graph = node.all_input_nodes, node.graph
     if any(tensor_of(x) is None for x in inputs):
         return
@@ -72,13 +78,13 @@ def _replace(node: Node, simpler: Callable[..., Any]) -> None:
 def _is_alike(old: Node, new: Node | None) -> bool:
     if new is None or (shape_of(old), dtype_of(old)) != (shape_of(new), dtype_of(new)):
         return False
-    # Autograd treats one of several views otherwise than a lone one.
+    # Autograd treats a view from a multi-output operator differently from a single view.
     is_returned_view = is_view(new) and any(x.op == "output" for x in old.users)
     return is_contiguous(old) == is_contiguous(new) and not is_returned_view
 
 
 def _fixed(length: int) -> int:
-    """0 for a length that may vary."""
+    """Returns a length as an int, or 0 if it is symbolic."""
     return int(size) if (size := as_size(length)).is_number else 0
 
 

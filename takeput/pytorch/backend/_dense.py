@@ -44,7 +44,7 @@ if TYPE_CHECKING:
     from ._translate import NodeReader
 
 aten = torch.ops.aten
-# Each reduction's combiner, the term of an element, and what is done with the total.
+# For each reduction: its combiner, a formula for each element, and a formula for the total.
 _REDUCTIONS: dict[Any, tuple[str, str, str]] = {
     aten.sum: ("add", "x", "x"),
     aten.mean: ("add", "x", "x / count"),
@@ -67,7 +67,7 @@ def dense_op(node: Node) -> Op:
 
 
 def is_costly(node: Node) -> bool:
-    """Whether computing it takes about as long as reading it from memory."""
+    """Whether computing a node takes about as long as reading it from memory."""
     return any(f"{x}(" in FORMULAS.get(packet_of(node), "") for x in _COSTLY)
 
 
@@ -111,7 +111,7 @@ def _permute(node: Node) -> Op:
 
 
 def _range(shape: Sequence[Size], axis: int, start: Any, step: Any) -> tuple[int, Size, int]:
-    """The axis, first place and step of a slice."""
+    """Returns the axis, start and step of a slice, or declines unless it is fixed and in a row."""
     axis, start = axis % len(shape), start or 0
     is_fixed = axis and isinstance(start, int) and isinstance(step, int)
     require(is_fixed, "it is no fixed slice of a row")

@@ -1,4 +1,4 @@
-"""ATen's elementwise operators, as expressions. Their names are those of ATen's arguments."""
+"""ATen's elementwise operators as formulas, whose variables are named after ATen's arguments."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -79,7 +79,7 @@ ARITHMETIC: dict[Any, str] = {
     aten.native_dropout_backward: "grad_output * mask * scale",
 }
 FORMULAS = ARITHMETIC | COMPARISONS | LOGIC
-# What an argument with this value makes of the formula.
+# The formula to use instead when an operator's argument has a particular value.
 _VARIANTS: dict[tuple[Any, str, object], str] = {
     (aten.add, "alpha", 1): "self + other",
     (aten.sub, "alpha", 1): "self - other",

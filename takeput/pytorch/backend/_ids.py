@@ -1,7 +1,8 @@
-"""Indices that are checked once for a graph's call, and grouped once for all kernels and layers.
+"""Indices that are checked once per call of a graph, and grouped once for all kernels and layers.
 
-A grouping is found again by its ids' contents. Graph breaks and self-loops give each layer a new
-tensor with the same ids, and a tensor can change without PyTorch knowing.
+Groupings are cached by the contents of their ids, not by tensor identity. Graph breaks and
+self-loops give each layer a new tensor with the same ids, and a tensor can change without PyTorch
+knowing.
 """
 
 import ctypes
@@ -15,8 +16,8 @@ from topi import spec
 
 from ...arrays import run, take
 
-_MOST_KEPT = 32  # vectors whose tensor is alive
-_MOST_ORPHANS = 2  # and the latest of those whose tensor has died, which the next layer may repeat
+_MOST_KEPT = 32  # the most index vectors in the cache
+_MOST_ORPHANS = 2  # the latest entries outlive their tensors, as the next layer may repeat them
 _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
@@ -29,7 +30,7 @@ class GroupedOrder(NamedTuple):
 class _Known(NamedTuple):
     copy: torch.Tensor
     groupings: dict[int, GroupedOrder]  # by the number of groups
-    storage: StorageWeakRef  # and the address at which the ids were last seen
+    storage: StorageWeakRef  # the storage and address where the ids were last seen
     address: int
 
 
@@ -42,7 +43,7 @@ def forget_groupings() -> None:
 
 
 class CheckedIds:
-    """A node of the graph. It looks at its ids once a kernel needs them, and then only once."""
+    """An index tensor in one call of a graph. It is checked once, when a kernel first needs it."""
 
     def __init__(self, ids: torch.Tensor) -> None:
         self._ids, self._wrapped = ids, dict[int, CheckedIds]()
@@ -53,7 +54,7 @@ class CheckedIds:
         return self._ids.contiguous().view(-1)
 
     def below(self, limit: int, wraps: bool) -> "CheckedIds | None":
-        """These ids as positions in `range(limit)`. None if one of them is not valid."""
+        """Returns these ids as positions in `range(limit)`, or None if any is out of range."""
         low, high = self._bounds
         if high >= limit or low < -limit * wraps:
             return None
@@ -62,7 +63,7 @@ class CheckedIds:
         return self._wrapped[limit] if low < 0 else self
 
     def part(self, name: str, count: int) -> torch.Tensor:
-        """The ids, or the order or the offsets of their `count` groups."""
+        """Returns the "ids", or the "order" or "offsets" of their grouping into `count` groups."""
         if name == "ids":
             return self.values
         if (found := self._groupings.get(count)) is None:
@@ -73,7 +74,7 @@ class CheckedIds:
         return found.order if name == "order" else found.offsets
 
     def in_order(self, grouping: "CheckedIds", count: int) -> torch.Tensor:
-        """These ids, in the order of other ids' `count` groups."""
+        """Returns these ids, permuted by the order that sorts `grouping` into `count` groups."""
         order = grouping.part("order", count)
         if order not in self._ordered:
             self._ordered[order] = take(self.values, order)

@@ -54,7 +54,7 @@ def is_indexing(node: Node) -> bool:
 
 
 def read_graph(graph: torch.fx.Graph) -> tuple[dict[Node, Op], dict[Node, str]]:
-    """The nodes that a kernel can compute, and why it cannot compute the others."""
+    """Returns an `Op` for each node that a kernel can compute, and a reason for each other node."""
     ops, declined = {}, {}
     writes = any(packet_of(node) and is_mutating(node.target) for node in graph.nodes)
     for node in graph.nodes:
@@ -80,7 +80,7 @@ class AtenSelection:
     """The elements that a gather reads or a scatter writes."""
 
     shape: Shape
-    places: tuple[int | IndexAxes, ...]  # for each axis of the array: one of ours, or an index
+    places: tuple[int | IndexAxes, ...]  # for each array axis: a selection axis, or an index
 
     @property
     def lookups(self) -> list[IndexAxes]:
@@ -113,7 +113,7 @@ def _indexing_op(node: Node) -> Op:
 
 
 def _lookup(index: Node, limit: Any, first_axis: int, wraps: bool = False) -> IndexAxes:
-    """Looks through the views that reshape an index or repeat it."""
+    """Returns an index and the axes that it runs along, looking through reshapes and expands."""
     require(dtype_of(index) in INDEX_TYPES, "its index is a mask")
     shape, strides = shape_of(index), map(example, tensor_of(index).stride())
     axes = [k for k, step in enumerate(strides) if step != 0 and shape[k] != 1]
@@ -129,7 +129,10 @@ def _lookup(index: Node, limit: Any, first_axis: int, wraps: bool = False) -> In
 
 
 def _by_key(array: Shape, key: Sequence[Node | None], wraps: bool) -> AtenSelection:
-    """As NumPy indexes with arrays. Those that are apart put their axes first."""
+    """Returns the selection of `array[key]`, by NumPy's rules for advanced indexing.
+
+    If the index arrays are not adjacent, their axes come first.
+    """
     given = {axis: x for axis, x in enumerate(key) if x is not None}
     rank = max(len(shape_of(x)) for x in given.values())
     padded = [(1,) * (rank - len(shape_of(x))) + shape_of(x) for x in given.values()]

@@ -1,4 +1,4 @@
-"""Moves dense work from the edges to the nodes, ahead of autograd, which then follows.
+"""Moves dense work from the edges to the nodes, before autograd derives the backward pass.
 
 `Linear(cat[x[i], x[j], e])` becomes `(x A)[i] + (x B)[j] + e C`, and `f(x[i])` becomes `f(x)[i]`.
 """
@@ -34,7 +34,10 @@ _NUMBERS = int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool, torch.
 
 
 class _Columns(NamedTuple):
-    """`sign` times a node, in some columns of a product's operand, after some `keys` select."""
+    """A term of a matrix product's operand: `sign * node`, after indexing by each of `keys`.
+
+    It covers `width` columns, starting at column `first`.
+    """
 
     node: Node
     first: int
@@ -44,10 +47,10 @@ class _Columns(NamedTuple):
 
 
 def move_off_the_edges(graph: Graph, min_rows: int) -> bool:
-    """Returns whether the graph has changed."""
+    """Moves work to the nodes wherever that pays, and returns whether the graph has changed."""
     names = (getattr(x.target, "__name__", str(x.target)) for x in graph.nodes)
     if any("hook" in name.lower() or "grad" in name.split("_")[-1:] for name in names):
-        return False  # something watches an intermediate's gradient
+        return False  # a hook or `retain_grad` may observe an intermediate's gradient
     mover = _Mover(graph, min_rows)
     for node in list(graph.nodes):
         mover.visit(node)
@@ -73,7 +76,8 @@ class _Mover:
         self._recent.add(node)
         if gather := gather_of(node) or self._function_of_a_row(node):
             self._gathers[node] = gather
-            # Arithmetic alone is as quick inside a region. It moves along with what follows it.
+            # Arithmetic is just as fast inside a region, so it moves only with a costly call after
+            # it.
             is_costly = name_of_call(node) not in ARITHMETIC and not gather_of(node)
             if is_costly and self._pays(gather):
                 with self._graph.inserting_before(node):
@@ -109,7 +113,7 @@ class _Mover:
         return bool(example(nodes) and edges > nodes)
 
     def _table_of(self, node: Node) -> Node:
-        """What a function of a gathered row gives for every row of the table."""
+        """Returns a node that computes `node`, a function of a gathered row, on the whole table."""
         if node not in self._on_nodes:
             gather = self._gathers[node]
             self.bypassed.add(node)
@@ -171,12 +175,11 @@ class _Mover:
         self._replace(node, total)
 
     def _parts(self, whole: _Columns) -> Iterator[_Columns]:
-        """Looks through concatenations, sums and selections, as far as that frees a gather."""
+        """Splits an operand at concatenations, sums and indexing, where that lets a part move."""
         inner = [x for part in self._opened(whole) for x in self._parts(part)]
         movable = list(map(self._can_move, inner))
-        is_sum = (
-            name_of_call(whole.node) in ARITHMETIC
-        )  # whose other terms would each be multiplied
+        # Each term of a sum that cannot move would need its own product, so at most one may stay.
+        is_sum = name_of_call(whole.node) in ARITHMETIC
         if any(movable) and (not is_sum or movable.count(False) <= 1):
             self.bypassed.add(whole.node)
             yield from inner
@@ -226,7 +229,7 @@ class _Mover:
 
 
 def _may_change_state(node: Node) -> bool:
-    """Whether it may write to a tensor, or switch autograd or autocast."""
+    """Whether a node may write to a tensor, or switch autograd or autocast."""
     if node.op not in ("call_function", "call_method", "call_module") or is_pure(node):
         return False
     value = node.meta.get("example_value")
@@ -236,17 +239,17 @@ def _may_change_state(node: Node) -> bool:
 
 
 def _width(value: Tensor) -> int:
-    """As traced. 0 where it depends on data."""
+    """Returns the traced length of the last axis, or 0 if there is none or it depends on data."""
     return example(value.shape[-1]) or 0 if value.ndim else 0
 
 
 def _is_wide(width: int) -> bool:
-    """A product with narrower rows costs less than gathering its result."""
+    """Whether a product is worth moving. On narrower rows it is cheaper than a gather."""
     return width >= WIDE_ELEMENTS
 
 
 def _is_in_rows(key: object, value: Any) -> bool:
-    """Whether a key takes whole axes and then single places, and leaves the last axis alone."""
+    """Whether a key holds only full slices and integers, and leaves the last axis alone."""
     is_plain = isinstance(key, tuple) and all(type(x) is int or x == slice(None) for x in key)
     return is_plain and value is not None and len(key) < value.ndim  # type: ignore[arg-type]
 
@@ -263,9 +266,12 @@ def _same(first: Any, second: Any) -> bool:
 
 
 def _without_other_rows(table: Tensor, ids: Tensor, axis: int) -> Tensor:
-    """A row that no index names is replaced by one that is named, so that a NaN in it is lost."""
+    """Returns `table` with each row that `ids` does not select replaced by one that it does.
+
+    That keeps a NaN in an unused row out of the results and gradients.
+    """
     count = table.shape[axis]
-    named = ids.reshape(-1).long().clamp(-count, count - 1)  # the gather refuses the others
+    named = ids.reshape(-1).long().clamp(-count, count - 1)  # the gather reports invalid ids
     is_named = table.new_zeros(count, dtype=torch.bool).index_fill(0, named, True)
     stand_in = table.detach()[(slice(None),) * axis + (named[:1],)]
     return torch.where(is_named.view(-1, *[1] * (table.ndim - axis - 1)), table, stand_in)

@@ -27,8 +27,8 @@ Build = Callable[["NodeReader", Coordinates], Term]
 class Kind(Enum):
     FREE = auto()  # a view or a constant, which no kernel writes
     ELEMENTWISE = auto()
-    REDUCE = auto()  # within each row, which is all of a tensor's axes but the first
-    TOTAL = auto()  # of all rows
+    REDUCE = auto()  # a reduction within each row (all of a tensor's axes but the first)
+    TOTAL = auto()  # a reduction across rows
     GATHER = auto()
     SCATTER = auto()
 
@@ -36,24 +36,24 @@ class Kind(Enum):
 class Index(NamedTuple):
     ids: Node  # read as a vector
     limit: Size  # the length of the axis that it indexes
-    wraps: bool  # a negative one counts from the end
+    wraps: bool  # a negative id counts from the end
 
 
 @dataclass(frozen=True)
 class Op:
     kind: Kind
     length: Size  # the number of rows that it visits
-    build: Build  # its element at some coordinates
+    build: Build  # returns the term for its element at given coordinates
     rows: tuple[Node, ...] = ()  # operands that are read row for row with the result
     whole: tuple[Node, ...] = ()  # tables, and operands that all rows share
     updates: tuple[Node, ...] = ()  # of a scatter: read row for row with its indices
     indices: tuple[Index, ...] = ()
-    index_views: tuple[Node, ...] = ()  # between the ids and the node
+    index_views: tuple[Node, ...] = ()  # the views between the ids and the node
     can_group: bool = False  # of a scatter: one vector of ids chooses whole slices
 
 
 class DeclinedError(Exception):
-    """Says why a node stays with PyTorch."""
+    """Raised with the reason why a node stays with PyTorch."""
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -62,7 +62,7 @@ def require(condition: object, otherwise: str) -> None:
 
 
 def packet_of(node: object) -> Any:
-    """A node's operator, without its overload."""
+    """Returns a node's operator without its overload, or None if it calls no operator."""
     return getattr(getattr(node, "target", None), "overloadpacket", None)
 
 
@@ -89,7 +89,7 @@ def require_plain(node: Node) -> None:
 
 
 def is_aligned(operand: Node, shape: Shape) -> bool:
-    """Whether it has a row for each of those of `shape`. Otherwise they all share it."""
+    """Whether an operand has a row for each row of `shape`, instead of being shared by all."""
     return len(shape_of(operand)) == len(shape) and shape_of(operand)[:1] == shape[:1]
 
 
@@ -100,12 +100,12 @@ def require_broadcast(own: Shape, shape: Shape) -> None:
 
 
 def broadcast(at: Coordinates, own: Shape) -> Sequence[Any]:
-    """The coordinates in an operand of the shape `own`, for those in a result."""
+    """Converts coordinates in a result to those in a broadcast operand of the shape `own`."""
     return [n - 1 if n == 1 else x for x, n in zip(at[len(at) - len(own) :], own, strict=True)]
 
 
 def cast(term: Term, dtype: torch.dtype) -> Term:
-    """A half type is rounded, and then held as a float32."""
+    """Casts a term to `dtype`. A half type's value is rounded, and then held as a float32."""
     if dtype == torch.bool:
         return apply("not_equal", term, parse_term("0"))
     return apply(type_name(dtype), term) if dtype in FLOATS else term

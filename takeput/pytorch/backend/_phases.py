@@ -16,7 +16,11 @@ Values = dict[Node, Any]
 
 
 class Phase:
-    """`reads` and `leaves` are the nodes whose values come from earlier and go to later phases."""
+    """A part of a graph that runs at one time.
+
+    It takes the values of `reads` from the inputs and earlier phases, and passes those of `leaves`
+    on to later phases.
+    """
 
     def __init__(
         self, run: Callable[..., Any], reads: list[Node], results: Sequence[Any], leaves: list[Node]
@@ -24,7 +28,10 @@ class Phase:
         self._run, self._reads, self._results, self._leaves = run, reads, results, leaves
 
     def __call__(self, values: Values, is_last: bool = False) -> list[Any]:
-        """Returns its results, and adds to `values`. The last phase frees them as it goes."""
+        """Returns the phase's results and adds to `values`, or empties `values` if `is_last`.
+
+        That lets the last phase free each value after its last use.
+        """
         arguments = [values[node] for node in self._reads]
         if is_last:
             values.clear()
@@ -38,7 +45,10 @@ class Phase:
 def in_phases(
     module: GraphModule, results: Mapping[str, Sequence[Any]], limits: Cutoffs
 ) -> list[Phase]:
-    """A node runs in the first phase whose `results` need it. Cheap work on edges is repeated."""
+    """Returns a fused phase for each entry of `results`.
+
+    A node runs in the first phase whose results need it. Cheap work on edges is repeated.
+    """
     graph, needs = module.graph, repeatable(module.graph)
     inputs = graph.find_nodes(op="placeholder")
     homes = dict.fromkeys(inputs, -1)

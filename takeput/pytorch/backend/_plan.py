@@ -22,11 +22,11 @@ Level = Literal["row", "initial", "segment", "whole"]
 class Job:
     """The work of one kernel."""
 
-    ops: dict[Node, Op]  # all that it computes
+    ops: dict[Node, Op]  # every node that the kernel computes
     results: dict[Node, Level]
     reads: frozenset[tuple[Node, Level]]  # from memory
     length: Size
-    grouping: Index | None  # that of its scatters, where they can have one
+    grouping: Index | None  # the index that its scatters are grouped by, if they can be
 
     def of_kind(self, *kinds: Kind) -> list[Node]:
         return [node for node, op in self.ops.items() if op.kind in kinds]
@@ -46,13 +46,13 @@ class Job:
 
     @cached_property
     def indices(self) -> dict[tuple[Node, Size], Index]:
-        """By their ids and limits. Negative ids are valid only if they are for every use."""
+        """The job's indices, by ids and limit. Negative ids are valid only if all uses wrap."""
         found = [index for op in self.ops.values() for index in op.indices]
         return {x[:2]: x for x in sorted(found, key=lambda x: not x.wraps)}
 
     @cached_property
     def reused(self) -> set[Node]:
-        """What it computes once, and reads in several places or through a broadcast."""
+        """The nodes of the job that it reads in several places or through a broadcast."""
 
         def reads(node: Node) -> int:
             users = [(x, self.ops[x]) for x in node.users if x in self.ops]
@@ -92,7 +92,7 @@ class JobList:
         return node
 
     def _walk(self, roots: Iterable[Node], level: Level) -> dict[tuple[Node, Level], bool]:
-        """All that `roots` are computed from, and whether each is inlined or read from memory."""
+        """Maps each node that `roots` are computed from to True if inlined, False if loaded."""
         found: dict[tuple[Node, Level], bool] = {}
         pending = [(root, level) for root in roots]
         while pending:
@@ -110,7 +110,11 @@ class JobList:
         return next((x.indices for x in scatters), None)
 
     def _separate_operands(self, node: Node, op: Op) -> None:
-        """What follows a scatter in its kernel has a row for each segment, and gathers nothing."""
+        """Marks as stored the operands of `node` that cannot be computed in its kernel.
+
+        Work that follows a scatter in one kernel must have a row for each segment, and must not
+        gather.
+        """
         ends_kernel = op.kind in (Kind.SCATTER, Kind.TOTAL) or is_gathered(node)
         groupings = {x: self._scattered_by(x) for x in op.rows + op.updates}
         kept = next(filter(None, reversed(groupings.values())), None)
@@ -122,7 +126,7 @@ class JobList:
                 self.stored |= {self._base(operand)} & self.ops.keys()
 
     def _consumers(self, node: Node) -> Iterator[Node | None]:
-        """Through views. None stands for one that needs the node in memory."""
+        """Yields a node's users, looking through views, and None for each that needs it stored."""
         for user in node.users:
             op = self.ops.get(user)
             if op is None or node in op.whole:
@@ -159,7 +163,11 @@ class JobList:
         )
 
     def _with(self, jobs: list[Job], last: Job) -> list[Job]:
-        """`last` takes over the earlier jobs that read the same rows and can wait for it."""
+        """Returns `jobs` with `last` appended.
+
+        Earlier jobs are merged into `last` if they read the same rows and can be delayed until it
+        runs.
+        """
         kept: list[Job] = []
         for job in reversed(jobs):
             if self._can_merge(job, last, kept):
@@ -193,7 +201,7 @@ class JobList:
         )
 
     def _outside_users(self, node: Node) -> Iterator[Node]:
-        """Through views, those that no kernel computes."""
+        """Yields the users of a node that no kernel computes, looking through views."""
         for user in node.users:
             if user not in self.ops:
                 yield user
@@ -201,7 +209,7 @@ class JobList:
                 yield from self._outside_users(user)
 
     def _without_unread_results(self, job: Job) -> Job:
-        """A result that only the kernel itself reads need not be written."""
+        """Returns the job without the results that only its own kernel reads."""
 
         def is_read(node: Node) -> bool:
             return any(

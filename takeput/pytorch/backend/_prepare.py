@@ -1,4 +1,7 @@
-"""Rewrites a traced graph so that no node depends on a tensor only for its shape."""
+"""Prepares a traced graph for planning: simplifies it, and marks the nodes that are on edges.
+
+It also rewrites nodes that depend on a tensor only for its shape, so that tensor can be fused.
+"""
 
 from collections.abc import Container, Iterable
 from typing import Any
@@ -18,12 +21,12 @@ Source = tuple[Node, int | None]  # a tensor and its axis, or an integer
 
 
 def is_on_edges(node: Node) -> bool:
-    """Whether it has a row for each id of an index, and so may be computed more than once."""
+    """Whether a node has a row for each id of an index. Such a node may be recomputed."""
     return _ON_EDGES in node.meta
 
 
 def is_gathered(node: Node) -> bool:
-    """Whether it is computed row for row from a gather."""
+    """Whether a node is a gather, or is computed row for row from one."""
     return _GATHERED in node.meta
 
 
@@ -32,7 +35,7 @@ def is_incoming_gradient(node: Node) -> bool:
 
 
 def size_sources(nodes: Iterable[Node], fused: Container[Node]) -> dict[Size, Source]:
-    """Where each symbolic size first appears, unless that is in one of the `fused` nodes."""
+    """Maps each size to where it first appears, unless that is in one of the `fused` nodes."""
     first: dict[Size, Source] = {}
     for node in nodes:
         if isinstance(value := node.meta.get("val"), torch.SymInt):
@@ -72,11 +75,11 @@ def prepare(graph: Graph) -> None:
                 node.target, node.args = aten.full.default, (shape, _FILLS[packet])
                 node.kwargs = {"dtype": value.dtype, "device": value.device}
         elif packet is aten.clone and node in ops and not _is_exposed(node):
-            # A dropout that is switched off leaves one behind.
+            # A dropout that is switched off leaves a clone behind.
             if (source := node.args[0]) in ops and ops[source].kind is not Kind.FREE:
                 node.replace_all_uses_with(source, lambda _: not _is_exposed(source))
         elif packet is aten.select and not value.is_floating_point():
-            # Each layer takes `edge_index[0]` anew, and should still be seen to share it.
+            # Each layer selects `edge_index[0]` again. Use one node, so they share the index.
             first = slices.setdefault(node.args, node)
             for user in [x for x in node.users if x.op != "output"]:
                 user.replace_input_with(node, first)
@@ -92,14 +95,14 @@ def prepare(graph: Graph) -> None:
 
 
 def _edge_counts(ops: dict[Node, Op]) -> set[Size]:
-    """The lengths of the index vectors, but for those that an indexed axis has too."""
+    """Returns the lengths of the index vectors, except any that is also an indexed axis's."""
     indices = [x for op in ops.values() for x in op.indices]
     counts = {shape[0] for x in indices if len(shape := shape_of(x.ids)) == 1}
     return counts - {x.limit for x in indices}
 
 
 def _is_exposed(node: Node) -> bool:
-    """Whether the caller gets it, or a view of it."""
+    """Whether the graph returns a node, or a view of it."""
     return any(x.op == "output" or (is_view(x) and _is_exposed(x)) for x in node.users)
 
 

@@ -23,7 +23,10 @@ _VIEWS = *_WHOLE_VIEWS, aten.select, aten.slice
 def partition(
     joint: GraphModule, inputs: Any, result_count: int, **others: Any
 ) -> tuple[GraphModule, GraphModule]:
-    """The two passes. The first `result_count` results of `joint` are the forward one's."""
+    """Returns the forward and backward graphs.
+
+    The first `result_count` results of `joint` are those of the forward graph.
+    """
     snapshots = _recompute_in_backward(joint.graph, result_count)
     # Older releases of PyTorch keep in the forward pass only what its results need.
     _splice_results(joint, result_count, 0, snapshots)
@@ -43,12 +46,15 @@ def _splice_results(module: GraphModule, start: int, removed: int, added: list[N
 
 
 def repeatable(graph: Graph) -> Callable[[Node], tuple[frozenset[Node], frozenset[Node]]]:
-    """A function that says how a later pass gets a node's value."""
+    """Returns a function that says whether a later pass recomputes a node, and from what."""
     ops = read_graph(graph)[0]
 
     @cache
     def needs(node: Node) -> tuple[frozenset[Node], frozenset[Node]]:
-        """The nodes to repeat for this one, and the rows that they read. None, if it is saved."""
+        """Returns the nodes to recompute for `node`, and the saved rows that they read.
+
+        If `node` itself is saved, the first set is empty.
+        """
         op, saved = ops.get(node), (frozenset[Node](), frozenset([node]))
         is_free = packet_of(node) in _VIEWS or (op is not None and op.kind is Kind.FREE)
         is_cheap = op is not None and is_on_edges(node) and op.kind is not Kind.REDUCE
@@ -124,12 +130,12 @@ def _snapshot(node: Node) -> Node:
 
 
 def _base(node: Node) -> Node:
-    """The node that owns its memory."""
+    """Returns the node that owns the memory of `node`, looking through views."""
     return _base(node.args[0]) if is_view(node) else node
 
 
 def _whole(node: Node) -> Node:
-    """The earliest node that shows the same elements."""
+    """Returns the earliest node with the same elements, looking through reshapes and expands."""
     return _whole(node.args[0]) if packet_of(node) in _WHOLE_VIEWS else node
 
 

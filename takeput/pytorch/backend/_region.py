@@ -23,15 +23,15 @@ from ._plan import Job
 from ._shapes import Shape, Size, dtype_of, tensor_of
 from ._translate import Ids, Translated, Translation
 
-_MOST_WIDTHS = 4  # a size that takes more values than this is no model's width
+_MOST_WIDTHS = 4  # a size that takes more values than this is not treated as a fixed width
 _MOST_GROUPED = 2**31 - 1
 
 
 @dataclass
 class Cutoffs:
-    """The options of `torch.compile`. One value serves a graph's forward and backward passes."""
+    """The back end's `torch.compile` options, shared by a graph's forward and backward passes."""
 
-    min_rows: int = 512  # fewer edges do not win back a kernel's launch and their grouping
+    min_rows: int = 512  # fewer edges do not repay the cost of a launch and a grouping
     min_dense_elements: int = 1 << 17  # likewise for work with no index, which gains less
     _widths: dict[Size, set[int]] = field(default_factory=dict, init=False)
 
@@ -45,7 +45,7 @@ class Cutoffs:
 class Signature(NamedTuple):
     """What a region is called with. Its kernels are compiled for the widths, at any lengths."""
 
-    shapes: Mapping[Node, Shape]  # of all that it reads or computes
+    shapes: Mapping[Node, Shape]  # of every tensor that the region reads or computes
     lengths: Sequence[Size]
     widths: Sequence[Size]
     indices: Sequence[Index]
@@ -54,8 +54,8 @@ class Signature(NamedTuple):
 
 class _Specialised(NamedTuple):
     translated: Translated
-    sizes: Callable[..., Any]  # from the lengths, to those of a call
-    sources: Sequence[tuple[str, int]]  # of each operand: a kind, and a number among that kind
+    sizes: Callable[..., Any]  # computes all the sizes of a call from its lengths
+    sources: Sequence[tuple[str, int]]  # each operand's kind, and its position within that kind
     is_split: Sequence[bool]  # whether the kernel writes a result in another shape than its own
 
 
@@ -82,7 +82,7 @@ class RegionRunner:
         lookups: Sequence[CheckedIds],
         inputs: Sequence[Any],
     ) -> Sequence[torch.Tensor]:
-        """`inputs` are those of `unfused`."""
+        """Runs the kernel if it can, or else `unfused`, whose arguments are `inputs`."""
         if 0 not in lengths and 0 not in widths:
             if widths not in self._kernels:
                 self._kernels[widths] = self._specialise(widths)
@@ -136,7 +136,11 @@ class RegionRunner:
         lookups: Sequence[CheckedIds],
         inputs: Sequence[Any],
     ) -> list[torch.Tensor] | None:
-        """None for too few rows, and for an index out of range, so that the error is PyTorch's."""
+        """Runs the kernel and returns its results, or returns None to leave the call to PyTorch.
+
+        That happens for too few or too many rows, for an operand that the kernel cannot read, and
+        for an index out of range, so that PyTorch raises its own error.
+        """
         edges, limits, counts, shapes, own, written, numbers = kernel.sizes(*lengths)
         if edges < self.least_rows or max((0, *limits, *counts)) > _MOST_GROUPED:
             return None
@@ -169,7 +173,10 @@ class RegionRunner:
 
 
 def _as_traced(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
-    """With dense rows. None for a wrongly described result, or a zero tensor with no memory."""
+    """Returns `tensor` in a form that a kernel can read, copied if its last axis is strided.
+
+    Returns None if its shape is not the traced one, or if it is a zero tensor with no memory.
+    """
     if tensor.shape != shape or not tensor.data_ptr():
         return None
     tensor = tensor.detach() if tensor.requires_grad else tensor

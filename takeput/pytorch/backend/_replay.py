@@ -1,4 +1,4 @@
-"""What it takes to run a call of a graph again, in a backward pass."""
+"""Helpers for running a call of a graph again during a backward pass."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -35,8 +35,11 @@ class Modes(NamedTuple):
 
 
 class Alias(torch.autograd.Function):
-    """Shares a tensor's memory and its history so far. Unlike a view it does not hold the tensor,
-    whose history may grow to hold us."""
+    """An identity that shares a tensor's memory and its autograd history so far.
+
+    Unlike a view, the alias does not refer to the tensor, whose later history may refer to the
+    alias and so form a cycle.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -61,7 +64,10 @@ def needs_gradient(value: object) -> bool:
 def pulled_back(
     results: Sequence[Any], given: Gradients, starts: Sequence[Any], create_graph: bool
 ) -> list[Any]:
-    """`autograd.grad`, with None for whatever has no gradient, on either side."""
+    """As `autograd.grad`, but skips results that have or are given no gradient.
+
+    Returns None for each of `starts` that needs or receives no gradient.
+    """
     pairs = [
         (x, y) for x, y in zip(results, given, strict=True) if needs_gradient(x) and y is not None
     ]

@@ -20,7 +20,7 @@ from ._shapes import Shape, Size, shape_of, tensor_of
 
 
 def fuse(module: GraphModule, limits: Cutoffs, title: str) -> tuple[GraphModule, int]:
-    """A module that takes its arguments in a list, and the number of its regions."""
+    """Returns the fused module, which takes its arguments in a list, and its number of regions."""
     plan = JobList(module.graph)
     writer = _Writer(module.graph, plan, limits)
     for job, objection in choose(plan, limits):
@@ -45,7 +45,7 @@ def _names(nodes: Iterable[Node]) -> str:
 
 
 def _ends(plan: JobList, job: Job) -> str:
-    """The operators that read a job's results."""
+    """Returns the names of the operators that read a job's results, for the log."""
 
     def readers(node: Node) -> Iterator[Node]:
         for user in node.users:
@@ -65,7 +65,7 @@ class _Writer:
         self.absorbed: set[Node] = set()
         self._sources = size_sources(old.nodes, plan.ops)
         self._last_results: dict[Node, Node] = {}
-        # Taken out of the list, each argument is freed after its last use.
+        # Each argument is popped from the list, so that it is freed after its last use.
         given = self.graph.placeholder("arguments")
         self._copies = {
             node: self.graph.call_method("pop", (given, 0))
@@ -74,7 +74,7 @@ class _Writer:
         self._lookups: dict[Node, Node] = {}
 
     def accept(self, job: Job) -> str | None:
-        """Returns the reason if the job cannot become a region."""
+        """Makes a region of the job, or returns the reason if it cannot become one."""
         unfused, inputs = self._unfused(job)
         indices = list(job.indices.values())
         tensors = [x for x in (*job.ops, *inputs) if tensor_of(x) is not None]
@@ -102,9 +102,10 @@ class _Writer:
     def _lengths_and_widths(
         self, shapes: dict[Node, Shape], indices: list[Index]
     ) -> tuple[list[Size], list[Size]]:
-        """A kernel serves every length of a first axis, an indexed axis and an index.
+        """Returns the sizes that a kernel takes at run time, and those it is compiled for.
 
-        That holds for one that the graph has fixed too, unless it could also be a row's width.
+        The first are the lengths of first axes, indexed axes and indices. They include a length
+        that is constant in the graph, unless it could also be a row's width.
         """
         indexed = [x.limit for x in indices] + [n for x in indices for n in shapes[x.ids]]
         changing = [*(n for x in shapes.values() for n in x[:1]), *indexed]
@@ -116,7 +117,7 @@ class _Writer:
         return list(lengths), list(widths)
 
     def _parts(self, size: Size) -> list[Size]:
-        """The sizes that this one is made from, and that the graph can tell."""
+        """Returns the symbolic factors of a size, and a sum's terms if no node gives that sum."""
         if size.is_Mul or (size.is_Add and size not in self._sources):
             return [part for x in size.args for part in self._parts(x)]
         return [] if size.is_number else [size]
@@ -146,7 +147,7 @@ class _Writer:
         return self._lookups[ids]
 
     def _unfused(self, job: Job) -> tuple[Any, list[Node]]:
-        """A function that runs the job's own nodes, and what it takes."""
+        """Returns a function that runs the job's nodes in PyTorch, and the nodes that it takes."""
         nodes = {x for node, op in job.ops.items() for x in (node, *op.index_views)}
         ordered, graph = sorted(nodes, key=self.plan.places.__getitem__), Graph()
         tables = [job.ops[x].whole[0] for x in job.of_kind(Kind.GATHER)]

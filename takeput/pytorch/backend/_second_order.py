@@ -1,7 +1,8 @@
 """Runs a graph whose gradient will be differentiated again, fused in every pass.
 
-Its forward pass is one autograd node, and its gradient another. The second hands what it is given
-to the first, so that the last pass runs once for both. Any other use replays the graph unfused.
+The forward pass is one autograd node, and the gradient is another. The gradient's node hands its
+incoming gradients to the forward node, so that the last backward pass runs once for both. Any other
+use replays the graph unfused.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,7 +38,10 @@ class _Replayable(Protocol):
 
 
 class SecondOrder:
-    """`module` is Dynamo's graph, after the back end's rewrites."""
+    """Traces and runs one graph for second derivatives.
+
+    `module` is Dynamo's graph, after the back end's rewrites.
+    """
 
     def __init__(self, module: GraphModule, limits: Cutoffs) -> None:
         self._module, self._limits = module, limits
@@ -45,11 +49,11 @@ class SecondOrder:
         self._traced: dict[GradientRequest, TwiceTraced | None] = {}
 
     def expect(self, pattern: GradientRequest | None) -> None:
-        """Later calls prepare for a backward pass of this kind, which builds a graph."""
+        """Sets the kind of `create_graph=True` pass that later calls prepare for, if any."""
         self._expected = pattern
 
     def run(self, graph: _Replayable, inputs: Sequence[Any]) -> Any:
-        """The results of a call, or None if it is to run as usual."""
+        """Runs a call in phases and returns its results, or None if it should run as usual."""
         if (pattern := self._expected) is None or not pattern.seeded or not pattern.wanted:
             return None
         if pattern not in self._traced and len(self._traced) < _MOST_PATTERNS:
@@ -81,17 +85,19 @@ class _PhasedCall:
     traced: TwiceTraced
     random_states: RandomStates
     values: Values = field(default_factory=dict)
-    numbers: dict[int, Any] = field(default_factory=dict)  # the inputs that are no tensors
-    originals: dict[int, tuple[Tensor, int]] = field(default_factory=dict)  # and their versions
+    numbers: dict[int, Any] = field(default_factory=dict)  # the inputs that are not tensors
+    # Each input that needs a gradient, with its version at the time of the call.
+    originals: dict[int, tuple[Tensor, int]] = field(default_factory=dict)
     has_gradient: bool = False
-    # The backward pass that has brought gradients of the gradient, and their placeholders.
+    # The id of the backward pass that last reached `_GradientNode`, and the placeholders for which
+    # it supplied gradients.
     brought: tuple[int, set[Any]] | None = None
 
     def inputs(self, saved: Sequence[Tensor | None]) -> list[Any]:
         return [self.numbers.get(k, x) for k, x in enumerate(saved)]
 
     def overwritten(self, copies: Sequence[Any]) -> dict[int, Tensor]:
-        """The inputs that have had a write through `.data`, which eager's backward pass sees."""
+        """Returns the inputs written through `.data`, whose new values eager's backward sees."""
         return {
             k: x
             for k, (x, version) in self.originals.items()
@@ -99,7 +105,7 @@ class _PhasedCall:
         }
 
     def replayed(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The inputs, each with an autograd node of its own, and the results from those."""
+        """Reruns the graph unfused. Returns its inputs, with new autograd nodes, and results."""
         log.info("backward: replayed unfused, because it is not the pass that was expected")
         with self.graph.modes.restored(self.random_states):
             starts = [x.clone() if needs_gradient(x) else x for x in inputs]
@@ -107,7 +113,10 @@ class _PhasedCall:
 
 
 class _ForwardNode(torch.autograd.Function):
-    """Its last result is a token, which makes it run after the gradient's node."""
+    """The autograd node of the forward pass.
+
+    Its last result is a token that `_GradientNode` takes, so that node's backward runs first.
+    """
 
     @staticmethod
     def forward(ctx: Any, call: _PhasedCall, *inputs: Any) -> tuple[Any, ...]:
@@ -147,7 +156,7 @@ class _ForwardNode(torch.autograd.Function):
 class _GradientNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _PhasedCall, token: Tensor, *operands: Any) -> tuple[Any, ...]:
-        """The operands are the graph's inputs, and then the seeds."""
+        """Runs the gradient phase. `operands` holds the graph's inputs, and then the seeds."""
         traced = call.traced
         seeds = operands[len(traced.inputs) :]
         call.values |= zip(
@@ -185,7 +194,7 @@ class _GradientNode(torch.autograd.Function):
 def _through_forward(
     call: _PhasedCall, token: Tensor, inputs: list[Any], given: Gradients
 ) -> list[Any]:
-    """The gradients of the inputs, for those of the results."""
+    """Returns the gradients of the inputs, given those of the results."""
     seeds = {k: x for k, x in enumerate(given) if x is not None}
     if not seeds:
         return [None] * len(inputs)
@@ -218,7 +227,10 @@ def _through_both(
 def _give(
     call: _PhasedCall, nodes: Sequence[Any], forms: Sequence[Any], gradients: Gradients
 ) -> set[Any]:
-    """Sets some placeholders, to zeros where there is no gradient. Returns those that have one."""
+    """Sets each placeholder in `nodes` to its gradient, or to zeros if that is None.
+
+    Returns the placeholders that got a gradient.
+    """
     for node, (shape, dtype, device), x in zip(nodes, forms, gradients, strict=True):
         zeros = lambda: torch.zeros(shape, dtype=dtype, device=device)  # noqa: B023, E731
         call.values[node] = zeros() if x is None else x.detach().contiguous()
@@ -234,7 +246,7 @@ def _plain(value: Any) -> Any:
 
 
 def _are_plain(gradients: Gradients) -> bool:
-    """Whether a kernel can read them: none is batched, dual or sparse."""
+    """Whether a kernel can read these gradients: none is batched, dual or sparse."""
     given = [x for x in gradients if x is not None]
     return private.is_eager() and not any(
         private.is_legacy_batched(x) or x.is_sparse for x in given

@@ -19,7 +19,7 @@ def as_size(length: int | torch.SymInt) -> Size:
 
 
 def tensor_of(node: object) -> Any:
-    """The fake tensor that a node gives, or None."""
+    """Returns a node's fake tensor, or None if it has none or it is nested."""
     value = node.meta.get("val") if isinstance(node, Node) else None
     return value if isinstance(value, torch.Tensor) and not value.is_nested else None
 
@@ -41,26 +41,29 @@ def computed_in(dtype: torch.dtype) -> torch.dtype:
 
 
 def is_dense(node: object) -> bool:
-    """Whether it is a tensor that our kernels can read."""
+    """Whether a node's value is a tensor that our kernels can read."""
     tensor = tensor_of(node)
     is_strided = tensor is not None and tensor.layout == torch.strided
     return is_strided and tensor.device.type in ("cpu", "cuda")
 
 
 def is_contiguous(node: Node) -> bool:
-    """Of a new tensor. The order of its axes is the same at any lengths, so the examples tell."""
+    """Whether a newly allocated tensor is contiguous.
+
+    The order of its axes is the same at any lengths, so the traced example's lengths decide this.
+    """
     tensor = tensor_of(node)
     shape, strides = [example(n) or 2 for n in tensor.shape], list(map(example, tensor.stride()))
     return all(n == 1 or strides[k] in (None, prod(shape[k + 1 :])) for k, n in enumerate(shape))
 
 
 def example(length: int | torch.SymInt) -> int | None:
-    """What a length was when the graph was traced. None where it depends on data."""
+    """Returns a length's value when the graph was traced, or None if it depends on data."""
     return length.node.hint if isinstance(length, torch.SymInt) else length
 
 
 def elements(node: Node) -> int:
-    """How many it had when the graph was traced."""
+    """Returns the number of elements that a node had when the graph was traced."""
     return prod(example(length) or 1 for length in tensor_of(node).shape)
 
 

@@ -14,10 +14,10 @@ from ._rewrite import fuse
 
 
 class TransformedBackward:
-    """PyTorch runs all that depends on the incoming gradients.
+    """A backward pass in which PyTorch runs every node that depends on the incoming gradients.
 
-    What is repeated from the forward pass stays fused. The gradient of a maximum finds its winner
-    by its bits, and PyTorch's `exp` or `tanh` may round differently from ours.
+    Work that is repeated from the forward pass stays fused. The gradient of a maximum finds its
+    winner by exact comparison, and PyTorch's `exp` or `tanh` may round differently from ours.
     """
 
     def __init__(self, module: GraphModule, limits: Cutoffs) -> None:
@@ -41,7 +41,7 @@ class TransformedBackward:
 
     @cached_property
     def _fixed_part(self) -> tuple[GraphModule, list[Node], list[Node]]:
-        """A module of the nodes that no gradient reaches, its results, and all those nodes."""
+        """The part that no incoming gradient reaches: its fused module, results and nodes."""
         graph, copies = Graph(), dict[Node, Node]()
         reached = {self._module.graph.output_node(), *(self._inputs[k] for k in self._places)}
         for node in self._module.graph.nodes:

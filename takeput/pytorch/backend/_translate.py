@@ -1,4 +1,4 @@
-"""From a job to the text of its expression, once the widths of its rows are known."""
+"""Translates a job to the text of its expression, once the widths of its rows are known."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from ._ops import Build, Index, Kind, cast
 from ._plan import Job
 from ._shapes import Shape, Size, computed_in, dtype_of, tensor_of
 
-_LONGEST_REPEATED = 8  # terms. A longer value that is used twice gets a line of its own
-_DEEPEST = 60  # terms of a value, past which it gets a line anyway
+_LONGEST_REPEATED = 8  # a reused value with more operations than this gets its own line
+_DEEPEST = 60  # any value with more operations than this gets its own line
 
 
 class Ids(NamedTuple):
@@ -38,7 +38,7 @@ class Translated(NamedTuple):
     text: str
     arrays: tuple[Declared, ...]
     operands: tuple[Node | Ids | Size, ...]  # what is passed for each array after the results
-    result_shapes: tuple[Shape, ...]  # in which an axis may have been split
+    result_shapes: tuple[Shape, ...]  # as the kernel writes them: an axis may have been split
 
 
 class _DeclaredArray(NamedTuple):
@@ -55,7 +55,7 @@ class _Nest:
     def settled(
         self, owner: "Translation", build: Callable[["NodeReader", Coordinates], Line]
     ) -> Line:
-        """Splits loops until `build` is content."""
+        """Returns the line from `build`, splitting a loop each time it raises `SplitLoopError`."""
         while True:
             lengths = {x: n for axis in self.axes for x, n in axis.items()}
             free = (
@@ -84,7 +84,10 @@ class _Nest:
 
 
 class Translation:
-    """`sizes` has a number for each width of the job, and a symbol for each of its lengths."""
+    """Builds the lines and declarations of one job's expression.
+
+    `sizes` has a number for each width of the job, and a symbol for each of its lengths.
+    """
 
     def __init__(self, job: Job, shapes: Mapping[Node, Shape], sizes: Mapping[Size, Size]) -> None:
         self.job, self.shapes, self.sizes = job, shapes, sizes
@@ -120,7 +123,10 @@ class Translation:
         return self.arrays[source]
 
     def ids(self, index: Index, part: str = "ids") -> _DeclaredArray:
-        """The parts of a grouping have the name of their ids, and a suffix."""
+        """Returns the operand for an index's ids, or for a part of their grouping.
+
+        The parts `order` and `offsets` are named after their ids, with a suffix.
+        """
         index = self.job.indices[index.ids, index.limit]
         count = sympy.sympify(prod(self.sized(self.shapes[index.ids])))
         count = self._size(index.limit) + 1 if part in ("offsets", "starts") else count
@@ -136,7 +142,7 @@ class Translation:
         return _DeclaredArray(name, shape)
 
     def line_of(self, node: Node) -> _DeclaredArray:
-        """The array that a line of its own computes a node into."""
+        """Returns the array that holds a node, and adds the line that computes it if needed."""
         if node not in self.arrays:
             build, shape = self.job.ops[node].build, self.sized(self.shapes[node])
             dtype = dtype_of(node) if node in self.job.results else computed_in(dtype_of(node))
@@ -152,7 +158,7 @@ class Translation:
         axes: Collection[int],
         term: Build,
     ) -> _DeclaredArray:
-        """The array in which a line combines `term` along some `axes` of a shape."""
+        """Adds a line that combines `term` along `axes` of `shape`, and returns its array."""
         nest, kept = _Nest(shape, [0]), [k for k in range(len(shape)) if k not in axes]
         line = nest.settled(
             self, lambda reader, at: Line(Element("", ()), combiner, term(reader, at))
@@ -184,7 +190,10 @@ class Translation:
         return array
 
     def _add_ids_in_order(self) -> None:
-        """A CPU's pass reads these in place of the ids that it would meet in no order."""
+        """On a CPU, adds a copy in the grouping's order of each other index of the same length.
+
+        A pass then reads the copy sequentially, instead of the original at random.
+        """
         grouping, sources = self.job.grouping, self.operands.items()
         if grouping is None or not tensor_of(grouping.ids).is_cpu:
             return
@@ -211,11 +220,11 @@ class Translation:
 
 @dataclass(frozen=True)
 class NodeReader:
-    """Reads the nodes of a job at the turns of one line."""
+    """Builds the terms that read a job's nodes inside the loops of one line."""
 
     _owner: Translation
     loops: LoopRanges
-    _is_repeated: bool = False  # whether the view in hand is read more than once
+    _is_repeated: bool = False  # whether the view being expanded is read more than once
 
     def sizes(self, shape: Sequence[Size]) -> Shape:
         return self._owner.sized(shape)
@@ -224,7 +233,10 @@ class NodeReader:
         return self.sizes(self._owner.shapes[node])
 
     def value(self, node: Node, at: Coordinates, is_repeated: bool = False) -> Term:
-        """`is_repeated` says that the reader would otherwise compute an element more than once."""
+        """Returns the term for a node's element: inlined, or loaded from an array.
+
+        `is_repeated` says that inlining would compute an element more than once.
+        """
         owner, op = self._owner, self._owner.job.ops.get(node)
         if op is None:
             return self.stored(node, map(as_term, at))
@@ -259,7 +271,7 @@ class NodeReader:
         term: Build,
         at: Coordinates,
     ) -> Term:
-        """`term` over some `axes` of a shape, at the coordinates `at` in the others."""
+        """Returns `term` reduced along `axes` of `shape`, at the coordinates `at` in the rest."""
         owner, key = self._owner, (node, "total")
         if key not in owner.arrays:
             owner.total(key, computed_in(dtype_of(node)), combiner, shape, axes, term)
@@ -269,12 +281,12 @@ class NodeReader:
     def scattered(
         self, node: Node, combiner: str, selection: AtenSelection, update: Build, at: Coordinates
     ) -> Term:
-        """All that a scatter combines into one element."""
+        """Returns the combination of all of a scatter's updates to one element."""
         dtype = computed_in(dtype_of(node))
         return self._scattered((node, "total"), dtype, combiner, selection, update, at)
 
     def counted(self, node: Node, selection: AtenSelection, at: Coordinates) -> Term:
-        """How many updates a scatter has for one element."""
+        """Returns the number of a scatter's updates to one element."""
         if not self._owner.job.groups(node):
             one: Build = lambda *_: Number(1)  # noqa: E731
             return self._scattered((node, "count"), torch.int64, "add", selection, one, at)
@@ -325,7 +337,7 @@ class NodeReader:
 
 
 def _steps(term: Term) -> Iterable[Term]:
-    """The arithmetic in a value, without its loads."""
+    """Yields the arithmetic operations in a term, without its loads."""
     if hasattr(term, "function"):
         yield term
         for argument in term.arguments:  # type: ignore[union-attr]

@@ -24,13 +24,13 @@ from ._shapes import as_size
 class GradientRequest(NamedTuple):
     """What a backward pass asks of a graph. Results and inputs are named by their places."""
 
-    seeded: tuple[int, ...]  # the results that it brings a gradient for
+    seeded: tuple[int, ...]  # the results for which the pass supplies a gradient (a seed)
     tracked: tuple[bool, ...]  # whether each of those gradients needs one in turn
     wanted: tuple[int, ...]  # the inputs whose gradients it asks for
 
     @staticmethod
     def of(given: Mapping[int, Tensor], edges: Sequence[Any]) -> "GradientRequest":
-        """Of the running pass. `edges` has the autograd node behind each input, or None."""
+        """Returns the running pass's request. `edges` has each input's autograd node, or None."""
         seeded, wanted = (
             sorted(given),
             (k for k, x in enumerate(edges) if request_for(x) is not Request.DROP),
@@ -41,10 +41,12 @@ class GradientRequest(NamedTuple):
 
 
 class TwiceTraced:
-    """Four phases. `forward` gives the results, and `gradient` the wanted gradients from the seeds.
+    """A graph with its first and second derivatives, traced together and cut into four phases.
 
-    The last backward pass brings gradients of both. `to_seeds` gives the seeds' own, and then
-    `to_inputs` those of the inputs. Raises where the graph cannot be traced so.
+    `forward` computes the results, and `gradient` the wanted gradients from the seeds. The last
+    backward pass supplies gradients of both. From those, `to_seeds` computes the gradients of the
+    seeds, and `to_inputs` those of the inputs. The constructor raises if the graph cannot be
+    traced.
     """
 
     def __init__(
@@ -86,7 +88,8 @@ class TwiceTraced:
             traced, phases, limits
         )
         last = {*self.of_gradients, *self.of_results}
-        self.causes = [_reached(x) & last for x in phases[titles[-1]]]  # of each input's gradient
+        # For each input, the incoming gradients that its own gradient depends on.
+        self.causes = [_reached(x) & last for x in phases[titles[-1]]]
 
     def serves(self, inputs: Sequence[Any]) -> bool:
         """Whether the lengths meet what the trace has assumed, beyond Dynamo's guards."""
@@ -131,7 +134,7 @@ def _like(tensor: Tensor) -> Tensor:
 
 
 def _functional(function: Callable[..., list[Any]], groups: list[list[Any]]) -> GraphModule:
-    """The trace of a function of several lists, which takes their items and writes nothing."""
+    """Traces a function of several lists into a graph of their items, with no in-place writes."""
 
     def of_items(*items: Any) -> list[Any]:
         given = iter(items)
