@@ -64,7 +64,7 @@ def _resolved(ops: TensorAlgebra, length: spec.Dim, ids: torch.Tensor, mode: str
     return _rows(ops, ops.arange(length), ids, mode, -1)
 
 
-def _into(
+def _scatter_rows(
     ops: TensorAlgebra, count: spec.Dim, start: int, rows: Any, ids: Any, *how: object
 ) -> Any:
     initial = ops.full((count, *rows.shape[1:]), start, type_name(rows.dtype))
@@ -110,7 +110,7 @@ def _gather_reduce(
     if weights is not None:
         weights = weights.reshape(*weights.shape, *[1] * (rows.ndim - weights.ndim))
         rows = rows * torch.where(kept.reshape(-1, *[1] * (rows.ndim - 1)) < 0, 0, weights)
-    return ops.astype(_into(ops, count, reduce == "mul", rows, kept, reduce, False), dtype)
+    return ops.astype(_scatter_rows(ops, count, reduce == "mul", rows, kept, reduce, False), dtype)
 
 
 def _gather_dot(
@@ -153,7 +153,7 @@ def _softmax(ops: TensorAlgebra, plan: spec.Softmax) -> Any:
 
 def _group(ops: TensorAlgebra, ids: Any, count: int, mode: str) -> Any:
     keys, turns = _resolved(ops, count, ids, mode), ops.arange(ids.shape[0])
-    sizes = _into(
+    sizes = _scatter_rows(
         ops, count + 1, 0, torch.ones_like(keys), torch.where(keys < 0, -1, keys + 1), "add"
     )
     return (keys % (count + 1) * ids.shape[0] + turns).sort().indices, sizes.cumsum(0)
@@ -226,21 +226,21 @@ def _bags(
     if plan.weights is not None:
         weights = _as_terms(ops, plan.weights.value, plan.dtype).reshape(-1)
         values = values * torch.where(bags < 0, 0, weights)[:, None]
-    return ops.astype(_into(ops, count, 0, values, bags, plan.reduce, False), plan.dtype)
+    return ops.astype(_scatter_rows(ops, count, 0, values, bags, plan.reduce, False), plan.dtype)
 
 
 def _bag_members(ops: TensorAlgebra, *operands: Any, **options: Any) -> Any:
     rows, bags, count = _members(ops, *operands, **options)
-    sizes = _into(ops, count, 0, torch.ones_like(bags), bags, "add")
+    sizes = _scatter_rows(ops, count, 0, torch.ones_like(bags), bags, "add")
     return torch.where(bags < 0, -1, rows), torch.where(rows < 0, -1, bags), sizes
 
 
 def _bag_winners(ops: TensorAlgebra, table: Any, *operands: Any, **options: Any) -> Any:
     rows, bags, count = _members(ops, table, *operands, **options)
     values, members = _rows(ops, table.detach(), rows, "skip"), rows.shape[0]
-    best = _rows(ops, _into(ops, count, 0, values, bags, "max", False), bags, "skip")
+    best = _rows(ops, _scatter_rows(ops, count, 0, values, bags, "max", False), bags, "skip")
     turns = torch.where((values == best) | values.isnan(), ops.arange(members)[:, None], members)
-    return _rows(ops, rows, _into(ops, count, -1, turns, bags, "min", False), "skip", -1)
+    return _rows(ops, rows, _scatter_rows(ops, count, -1, turns, bags, "min", False), "skip", -1)
 
 
 _BY_PLAN: dict[type, Callable[..., torch.Tensor]] = {

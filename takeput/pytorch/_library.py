@@ -72,7 +72,7 @@ def _autograd(schema: Schema, *arguments: Any, deterministic: bool = False) -> A
     return attach(operands, result)
 
 
-def _by_copy(schema: Schema, *arguments: Any, deterministic: bool = False) -> torch.Tensor:
+def _in_place_by_copy(schema: Schema, *arguments: Any, deterministic: bool = False) -> torch.Tensor:
     """Writes in place by computing a new tensor and copying it back, as all transforms allow."""
     data, *others = arguments
     # The derivative may save the data, which is about to be overwritten.
@@ -84,7 +84,7 @@ def _autograd_in_place(
     schema: Schema, *arguments: Any, deterministic: bool = False
 ) -> torch.Tensor:
     if private.is_exporting_onnx() or needs_derivative(schema.split(arguments)[0]):
-        return _by_copy(schema, *arguments, deterministic=deterministic)
+        return _in_place_by_copy(schema, *arguments, deterministic=deterministic)
     with private.below_autograd():
         return schema.op_in_place(*arguments, deterministic=deterministic)
 
@@ -121,8 +121,8 @@ def _register(schema: Schema) -> None:
             partial(x, schema) for x in (_kernel_in_place, _fake_in_place, _autograd_in_place)
         )
         name = _define(schema.text(in_place=True), *in_place)
-        _library.impl(name, partial(_by_copy, schema), "FuncTorchBatched")
-        _library.impl(name, partial(_by_copy, schema), "Functionalize")
+        _library.impl(name, partial(_in_place_by_copy, schema), "FuncTorchBatched")
+        _library.impl(name, partial(_in_place_by_copy, schema), "Functionalize")
 
 
 def _register_safe_overload(schema: Schema) -> None:
@@ -138,7 +138,7 @@ def _register_safe_overload(schema: Schema) -> None:
         _library.impl(f"{schema.operator.name}.safe", forward, key)
 
 
-def _some_positions(mask: torch.Tensor) -> torch.Tensor:
+def _fake_positions(mask: torch.Tensor) -> torch.Tensor:
     return mask.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
@@ -154,6 +154,6 @@ for _schema in SCHEMAS.values():
 _define(
     "true_positions(Tensor mask) -> Tensor",
     true_positions,
-    _some_positions,
+    _fake_positions,
     _positions_for_autograd,
 )

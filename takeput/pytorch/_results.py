@@ -18,7 +18,7 @@ import torch
 from ..runtime import releases
 from .private import storage_use_count
 
-_MOST_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
+_MAX_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
 _SLACK = 1.25  # a storage is reused for a result that is smaller by at most this factor
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -33,13 +33,13 @@ class _HeldStorage(NamedTuple):
 
     def can_serve(self, size: int) -> bool:
         storage_size = self.storage.nbytes()
-        if self.references() != _UNUSED or not size <= storage_size <= size * _SLACK:
+        if self.references() != _UNUSED_REFERENCES or not size <= storage_size <= size * _SLACK:
             return False
         # `numpy()` fixes a storage's size for good, and another process may read a shared one.
         return bool(self.storage.resizable() and not self.storage.is_shared())
 
 
-_UNUSED = _HeldStorage(torch.UntypedStorage(1, device="cpu")).references()
+_UNUSED_REFERENCES = _HeldStorage(torch.UntypedStorage(1, device="cpu")).references()
 _latest: deque[_HeldStorage] = deque(maxlen=2)
 releases.append(_latest.clear)
 
@@ -48,7 +48,7 @@ def large_result(size: int, shape: Sequence[int], like: torch.Tensor) -> torch.T
     """Returns an uninitialised tensor of `size` bytes, with the type of `like`."""
     block = _take_unused(size) or _new_block(size)
     result = like.new_empty(0).set_(block.storage, 0, tuple(shape))
-    if block.storage.nbytes() <= _MOST_HELD_BYTES:
+    if block.storage.nbytes() <= _MAX_HELD_BYTES:
         _latest.append(block)
     return result
 

@@ -32,7 +32,9 @@ def sparse_take(
         if padding_idx is not None:
             rows = rows.masked_fill(rows == padding_idx, -1)
         values = incoming.reshape(len(rows), *table.shape[1:])
-        return _those_read(rows, values) if _may_leave_out(mode, padding_idx) else (rows, values)
+        return (
+            _without_unread(rows, values) if _may_leave_out(mode, padding_idx) else (rows, values)
+        )
 
     result = run(spec.take, (table.detach(), indices, fill), (0, mode, 0))
     return _SparseGradient.apply(result, table, members, indices)
@@ -61,7 +63,7 @@ def sparse_bags(
             scales = weights.reshape(-1, 1)
             values = embedding_bag(incoming, bags[:, None], None, "sum", scales, "skip")
         if _may_leave_out(*membership[:2]) or sizes.sum().item() < rows.shape[0]:
-            return _those_read(rows.masked_fill(bags < 0, -1), values)
+            return _without_unread(rows.masked_fill(bags < 0, -1), values)
         return rows, values
 
     result = run(spec.embedding_bag, (frozen, *others), (*options, False), None, deterministic)
@@ -72,7 +74,7 @@ def _may_leave_out(mode: str, padding_idx: int | None) -> bool:
     return mode in spec.DROPPING_MODES or padding_idx is not None
 
 
-def _those_read(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _without_unread(rows: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns `rows` and `values` without the members that were not read, whose row is -1."""
     if (is_read := rows >= 0).all():
         return rows, values

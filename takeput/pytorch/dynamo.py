@@ -22,13 +22,13 @@ def _call(name: str, operands: Any, attributes: Any, out: Any, deterministic: bo
 
 
 def _index(a: Any, key: Any, out: Any) -> Any:
-    return index(a, key) if out is None else _of_known_shape(index(a, key, out=out))
+    return index(a, key) if out is None else _clear_unbacked_symbols(index(a, key, out=out))
 
 
 def _index_put(
     a: Any, key: Any, values: Any, accumulate: bool, out: Any, deterministic: bool
 ) -> Any:
-    return _of_known_shape(
+    return _clear_unbacked_symbols(
         index_put(a, key, values, accumulate, out=out, deterministic=deterministic)
     )
 
@@ -37,7 +37,7 @@ def _expression(text: str, mode: str, given: Any, groups: Any) -> Any:
     return ArrayExpression(text, mode)(**given, **{k: Grouped(*x) for k, x in groups.items()})
 
 
-def _of_known_shape(result: Any) -> Any:
+def _clear_unbacked_symbols(result: Any) -> Any:
     """Returns `result`, after clearing the pending data-dependent lengths (unbacked symbols).
 
     Dynamo expects each of them to appear in the result's shape, but a mask's count does not.

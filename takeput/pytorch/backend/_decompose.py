@@ -83,13 +83,13 @@ def _is_alike(old: Node, new: Node | None) -> bool:
     return is_contiguous(old) == is_contiguous(new) and not is_returned_view
 
 
-def _fixed(length: int) -> int:
+def _fixed_length(length: int) -> int:
     """Returns a length as an int, or 0 if it is symbolic."""
     return int(size) if (size := as_size(length)).is_number else 0
 
 
 def _split(x: Tensor, sizes: int | list[int], axis: int = 0) -> list[Tensor] | None:
-    if axis % x.ndim == 0 or not (length := _fixed(x.shape[axis])):
+    if axis % x.ndim == 0 or not (length := _fixed_length(x.shape[axis])):
         return None
     ends = range(sizes, length + sizes, sizes) if isinstance(sizes, int) else accumulate(sizes)
     return [aten.slice(x, axis, *bounds) for bounds in pairwise([0, *ends])]
@@ -99,10 +99,10 @@ def _stack(parts: list[Tensor], axis: int = 0) -> Tensor:
     return torch.cat([x.unsqueeze(axis) for x in parts], axis)
 
 
-def _padded(
+def _slice_backward(
     x: Tensor, shape: list[int], axis: int, start: int, end: int, step: int = 1
 ) -> Tensor | None:
-    if axis % x.ndim == 0 or step != 1 or not (length := _fixed(shape[axis])):
+    if axis % x.ndim == 0 or step != 1 or not (length := _fixed_length(shape[axis])):
         return None
     first, last, _ = slice(start, end).indices(length)
     before, after = (
@@ -112,8 +112,8 @@ def _padded(
     return torch.cat([*before, x, *after], axis)
 
 
-def _padded_around(x: Tensor, shape: list[int], axis: int, place: int) -> Tensor | None:
-    return _padded(x.unsqueeze(axis), shape, axis, place, place + 1 or None)  # type: ignore[arg-type]
+def _select_backward(x: Tensor, shape: list[int], axis: int, place: int) -> Tensor | None:
+    return _slice_backward(x.unsqueeze(axis), shape, axis, place, place + 1 or None)  # type: ignore[arg-type]
 
 
 def _widened(*tensors: Tensor | None) -> list[Any]:
@@ -168,13 +168,13 @@ _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.split: _split,
     aten.split_with_sizes: _split,
     aten.unbind: lambda x, axis=0: (
-        [x.select(axis, k) for k in range(_fixed(x.shape[axis]))]
-        if axis % x.ndim and _fixed(x.shape[axis])
+        [x.select(axis, k) for k in range(_fixed_length(x.shape[axis]))]
+        if axis % x.ndim and _fixed_length(x.shape[axis])
         else None
     ),
     aten.stack: _stack,
-    aten.slice_backward: _padded,
-    aten.select_backward: _padded_around,
+    aten.slice_backward: _slice_backward,
+    aten.select_backward: _select_backward,
     aten._softmax: _softmax,
     aten._softmax_backward_data: _softmax_backward,
     aten.native_layer_norm: _layer_norm,

@@ -53,7 +53,7 @@ _REDUCTIONS: dict[Any, tuple[str, str, str]] = {
 }
 _NORMS = {1: ("add", "abs(x)", "x"), 2: ("add", "x ** 2", "sqrt(x)"), inf: ("max", "abs(x)", "x")}
 _COSTLY = "exp", "log", "sigmoid", "tanh", "erf", "sin", "cos"
-_MOST_PARTS = 8  # of a concatenation
+_MAX_PARTS = 8  # of a concatenation
 
 
 def dense_op(node: Node) -> Op:
@@ -71,7 +71,7 @@ def is_costly(node: Node) -> bool:
     return any(f"{x}(" in FORMULAS.get(packet_of(node), "") for x in _COSTLY)
 
 
-def _filled(formula: str, **values: Term) -> Term:
+def _substituted(formula: str, **values: Term) -> Term:
     return rewritten(parse_term(formula), lambda x: values[x.name] if isinstance(x, Name) else x)
 
 
@@ -154,7 +154,7 @@ def _concatenation(node: Node) -> Op:
     given, dtype = named_arguments(node), dtype_of(node)
     parts, axis = given["tensors"], given["dim"] % len(shape_of(node))
     require(axis, "it joins rows, not their parts")
-    require(len(parts) <= _MOST_PARTS, f"it has more than {_MOST_PARTS} parts")
+    require(len(parts) <= _MAX_PARTS, f"it has more than {_MAX_PARTS} parts")
 
     def build(reader: "NodeReader", at: Coordinates) -> Term:
         ends = list(accumulate(reader.shape(x)[axis] for x in parts))
@@ -201,7 +201,7 @@ def _elementwise(node: Node) -> Op:
         return reader.value_as(value, broadcast(at, reader.shape(value)), dtype, is_repeated)
 
     def build(reader: "NodeReader", at: Coordinates) -> Term:
-        value = _filled(formula, **{x: operand(reader, at, x) for x in dict.fromkeys(names)})
+        value = _substituted(formula, **{x: operand(reader, at, x) for x in dict.fromkeys(names)})
         return value if dtype_of(node) == torch.bool else cast(value, dtype_of(node))
 
     return _on_operands(node, Kind.ELEMENTWISE, build, *node.all_input_nodes)
@@ -219,13 +219,13 @@ def _reduce(node: Node) -> Op:
 
     def build(reader: "NodeReader", at: Coordinates) -> Term:
         def term(inner: "NodeReader", everywhere: Coordinates) -> Term:
-            return _filled(each, x=inner.value_as(source, everywhere, dtype))
+            return _substituted(each, x=inner.value_as(source, everywhere, dtype))
 
         shape = reader.shape(source)
         own = [at[axis] for axis in kept] if len(at) == rank else at
         total = reader.reduced(node, combiner, shape, axes, term, own)
         count = as_term(prod(shape[axis] for axis in axes))
-        return cast(_filled(finish, x=total, count=count), dtype)
+        return cast(_substituted(finish, x=total, count=count), dtype)
 
     return Op(Kind.TOTAL if 0 in axes else Kind.REDUCE, shape_of(source)[0], build, (source,))
 

@@ -16,8 +16,8 @@ from topi import spec
 
 from ...arrays import run, take
 
-_MOST_KEPT = 32  # the most index vectors in the cache
-_MOST_ORPHANS = 2  # the latest entries outlive their tensors, as the next layer may repeat them
+_MAX_CACHED = 32  # the most index vectors in the cache
+_MAX_ORPHANS = 2  # the latest entries outlive their tensors, as the next layer may repeat them
 _compare = ctypes.CDLL(None).memcmp
 _compare.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
@@ -92,11 +92,11 @@ class CheckedIds:
         found = next((x for x in reversed(known) if _are_equal(x.copy, values)), None)
         others = [x for x in known if x is not found and x.address != address]
         if found is None:
-            recent = others[-_MOST_ORPHANS:]
-            others = [x for x in others[:-_MOST_ORPHANS] if not x.storage.expired()] + recent
+            recent = others[-_MAX_ORPHANS:]
+            others = [x for x in others[:-_MAX_ORPHANS] if not x.storage.expired()] + recent
         copy, groupings = found[:2] if found else (values.clone(), {})
         latest = _Known(copy, groupings, StorageWeakRef(self._ids.untyped_storage()), address)
-        _known = [*others, latest][-_MOST_KEPT:]
+        _known = [*others, latest][-_MAX_CACHED:]
         return groupings
 
 

@@ -176,7 +176,7 @@ class _Mover:
 
     def _parts(self, whole: _Columns) -> Iterator[_Columns]:
         """Splits an operand at concatenations, sums and indexing, where that lets a part move."""
-        inner = [x for part in self._opened(whole) for x in self._parts(part)]
+        inner = [x for part in self._split_once(whole) for x in self._parts(part)]
         movable = list(map(self._can_move, inner))
         # Each term of a sum that cannot move would need its own product, so at most one may stay.
         is_sum = name_of_call(whole.node) in ARITHMETIC
@@ -186,7 +186,7 @@ class _Mover:
         else:
             yield whole
 
-    def _opened(self, whole: _Columns) -> list[_Columns]:
+    def _split_once(self, whole: _Columns) -> list[_Columns]:
         node, name, value = whole.node, name_of_call(whole.node), value_of(whole.node)
         if node not in self._recent or self._can_move(whole) or not is_pure(node):
             return []

@@ -80,7 +80,7 @@ class JobList:
                     self.stored.add(node)
         jobs: list[Job] = []
         for node in filter(self.stored.__contains__, self.ops):
-            jobs = self._with(jobs, self._job(node))
+            jobs = self._add_job(jobs, self._job(node))
         self.jobs = [self._without_unread_results(job) for job in jobs]
 
     def is_inlined(self, node: Node) -> bool:
@@ -162,7 +162,7 @@ class JobList:
             next((x.indices[0] for x in scatters if x.can_group), None),
         )
 
-    def _with(self, jobs: list[Job], last: Job) -> list[Job]:
+    def _add_job(self, jobs: list[Job], last: Job) -> list[Job]:
         """Returns `jobs` with `last` appended.
 
         Earlier jobs are merged into `last` if they read the same rows and can be delayed until it

@@ -60,7 +60,7 @@ def repeatable(graph: Graph) -> Callable[[Node], tuple[frozenset[Node], frozense
         is_cheap = op is not None and is_on_edges(node) and op.kind is not Kind.REDUCE
         if not (is_free or is_cheap):
             return saved
-        if op is not None and op.kind is Kind.GATHER and _shrinks(op.whole[0], node):
+        if op is not None and op.kind is Kind.GATHER and _table_is_larger(op.whole[0], node):
             return saved
         parts = [needs(x) for x in op.rows] if op else []
         nodes = frozenset([node]).union(*(x for x, _ in parts))
@@ -146,7 +146,7 @@ def _forward_nodes(graph: Graph, results: set[Node]) -> set[Node]:
     return set(nodes[: last + 1])
 
 
-def _shrinks(table: Node, rows: Node) -> bool:
+def _table_is_larger(table: Node, rows: Node) -> bool:
     """Whether keeping the table, or a copy of it, would cost more than saving the rows."""
     is_known = None not in map(example, (*tensor_of(table).shape, *tensor_of(rows).shape))
     return is_known and elements(table) > elements(rows)

@@ -23,8 +23,8 @@ from ._plan import Job
 from ._shapes import Shape, Size, dtype_of, tensor_of
 from ._translate import Ids, Translated, Translation
 
-_MOST_WIDTHS = 4  # a size that takes more values than this is not treated as a fixed width
-_MOST_GROUPED = 2**31 - 1
+_MAX_WIDTHS = 4  # a size that takes more values than this is not treated as a fixed width
+_MAX_GROUPED_LENGTH = 2**31 - 1
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Cutoffs:
 
     def admit(self, symbol: Size, width: int) -> bool:
         seen = self._widths.setdefault(symbol, set())
-        if len(seen) < _MOST_WIDTHS:
+        if len(seen) < _MAX_WIDTHS:
             seen.add(width)
         return width in seen
 
@@ -142,7 +142,7 @@ class RegionRunner:
         for an index out of range, so that PyTorch raises its own error.
         """
         edges, limits, counts, shapes, own, written, numbers = kernel.sizes(*lengths)
-        if edges < self.least_rows or max((0, *limits, *counts)) > _MOST_GROUPED:
+        if edges < self.least_rows or max((0, *limits, *counts)) > _MAX_GROUPED_LENGTH:
             return None
         runtime.use_openmp_threads()
         pairs = zip(lookups, limits, self.signature.indices, strict=True)
@@ -152,7 +152,7 @@ class RegionRunner:
         operands, wanted = [], iter(shapes)
         for kind, k in kernel.sources:
             if kind == "input":
-                if (tensor := _as_traced(inputs[k], next(wanted))) is None:
+                if (tensor := _as_operand(inputs[k], next(wanted))) is None:
                     return None
                 operands.append(tensor)
             elif kind == "in order":
@@ -172,7 +172,7 @@ class RegionRunner:
         return results
 
 
-def _as_traced(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
+def _as_operand(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
     """Returns `tensor` in a form that a kernel can read, copied if its last axis is strided.
 
     Returns None if its shape is not the traced one, or if it is a zero tensor with no memory.

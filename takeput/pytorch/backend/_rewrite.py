@@ -27,7 +27,7 @@ def fuse(module: GraphModule, limits: Cutoffs, title: str) -> tuple[GraphModule,
         work = [node for node, op in job.ops.items() if op.kind is not Kind.FREE]
         work.sort(key=plan.places.__getitem__)
         if not (objection := objection or writer.accept(job)):
-            log.info("%s: fused %s, up to %s", title, _names(work), _ends(plan, job))
+            log.info("%s: fused %s, up to %s", title, _names(work), _reader_names(plan, job))
         elif any(map(is_indexing, work)):
             log.info("%s: left %s, because %s", title, _names(work), objection)
     for node, reason in plan.declined.items():
@@ -44,7 +44,7 @@ def _names(nodes: Iterable[Node]) -> str:
     return ", ".join(map(name_of, nodes))
 
 
-def _ends(plan: JobList, job: Job) -> str:
+def _reader_names(plan: JobList, job: Job) -> str:
     """Returns the names of the operators that read a job's results, for the log."""
 
     def readers(node: Node) -> Iterator[Node]:

@@ -28,7 +28,7 @@ from ._replay import (
 )
 from ._twice_traced import GradientRequest, TwiceTraced
 
-_MOST_PATTERNS = 4
+_MAX_PATTERNS = 4
 
 
 class _Replayable(Protocol):
@@ -56,7 +56,7 @@ class SecondOrder:
         """Runs a call in phases and returns its results, or None if it should run as usual."""
         if (pattern := self._expected) is None or not pattern.seeded or not pattern.wanted:
             return None
-        if pattern not in self._traced and len(self._traced) < _MOST_PATTERNS:
+        if pattern not in self._traced and len(self._traced) < _MAX_PATTERNS:
             self._traced[pattern] = self._trace(pattern, graph.modes)
         if (traced := self._traced.get(pattern)) is None or not traced.serves(inputs):
             return None
@@ -187,7 +187,10 @@ class _GradientNode(torch.autograd.Function):
                 seeded = [results[k] for k in traced.pattern.seeded]
                 first = pulled_back(seeded, seeds, [starts[k] for k in traced.pattern.wanted], True)
             return None, None, *pulled_back(first, incoming, [*starts, *seeds], builds_graph)
-        call.brought = private.current_pass(), _give(call, traced.of_gradients, ctx.forms, incoming)
+        call.brought = (
+            private.current_pass(),
+            _set_gradients(call, traced.of_gradients, ctx.forms, incoming),
+        )
         return None, None, *[None] * count, *traced.to_seeds(call.values)
 
 
@@ -219,12 +222,12 @@ def _through_both(
     call: _PhasedCall, forms: Sequence[Any], given: Gradients, brought: set[Any], is_last: bool
 ) -> list[Any]:
     traced = call.traced
-    brought |= _give(call, traced.of_results, forms, [given[k] for k in traced.ends])
+    brought |= _set_gradients(call, traced.of_results, forms, [given[k] for k in traced.ends])
     found = traced.to_inputs(call.values if is_last else dict(call.values), True)
     return [x if causes & brought else None for x, causes in zip(found, traced.causes, strict=True)]
 
 
-def _give(
+def _set_gradients(
     call: _PhasedCall, nodes: Sequence[Any], forms: Sequence[Any], gradients: Gradients
 ) -> set[Any]:
     """Sets each placeholder in `nodes` to its gradient, or to zeros if that is None.

@@ -19,8 +19,8 @@ from ._ops import Build, Index, Kind, cast
 from ._plan import Job
 from ._shapes import Shape, Size, computed_in, dtype_of, tensor_of
 
-_LONGEST_REPEATED = 8  # a reused value with more operations than this gets its own line
-_DEEPEST = 60  # any value with more operations than this gets its own line
+_MAX_REPEATED_STEPS = 8  # a reused value with more operations than this gets its own line
+_MAX_INLINED_STEPS = 60  # any value with more operations than this gets its own line
 
 
 class Ids(NamedTuple):
@@ -244,7 +244,11 @@ class NodeReader:
         if is_cheap or (node not in owner.arrays and node not in owner.job.results):
             is_repeated |= self._is_repeated
             term = op.build(replace(self, _is_repeated=is_repeated and op.kind is Kind.FREE), at)
-            longest = _LONGEST_REPEATED if is_repeated or node in owner.job.reused else _DEEPEST
+            longest = (
+                _MAX_REPEATED_STEPS
+                if is_repeated or node in owner.job.reused
+                else _MAX_INLINED_STEPS
+            )
             if is_cheap or not any(islice(_steps(term), longest, None)):
                 return term
         return self._element(owner.line_of(node), self.shape(node), at)

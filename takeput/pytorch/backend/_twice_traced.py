@@ -89,7 +89,7 @@ class TwiceTraced:
         )
         last = {*self.of_gradients, *self.of_results}
         # For each input, the incoming gradients that its own gradient depends on.
-        self.causes = [_reached(x) & last for x in phases[titles[-1]]]
+        self.causes = [_ancestors(x) & last for x in phases[titles[-1]]]
 
     def serves(self, inputs: Sequence[Any]) -> bool:
         """Whether the lengths meet what the trace has assumed, beyond Dynamo's guards."""
@@ -158,7 +158,7 @@ def _guard(conditions: list[Any], sizes: Mapping[int, Any]) -> Callable[[tuple[i
     return holds if conditions else lambda _: True
 
 
-def _reached(node: Node | None) -> set[Node]:
+def _ancestors(node: Node | None) -> set[Node]:
     found, pending = set(), [node] if node else []
     while pending:
         if (node := pending.pop()) not in found:
