@@ -1,4 +1,4 @@
-"""From a call on arrays to a kernel launch: by the short path, or else step by step."""
+"""Turns a call on arrays into a kernel launch, by the short path in C or else in Python."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -27,7 +27,10 @@ def run(
     out: Any = None,
     deterministic: bool = False,
 ) -> Any:
-    """The result of a call, or a tuple of them. The two sequences are `Operator.split`'s."""
+    """Runs an operator and returns its result, or a tuple of results.
+
+    `operands` and `attributes` are as `Operator.split` returns them.
+    """
     if dynamo_is_tracing():
         return under_dynamo().traced_run(operator, operands, attributes, out, deterministic)
     recipes = runtime.kernels.recipes
@@ -51,7 +54,7 @@ def run_unrecorded(
     out: Any = None,
     deterministic: bool = False,
 ) -> Any:
-    """`run`, on operands that need no conversion, and unseen by autograd."""
+    """Like `run`, but converts no operands and bypasses autograd."""
     recipes = runtime.kernels.recipes
     result = short_path.run(operator, operands, attributes, out, deterministic, recipes)
     if result is not None:
@@ -74,9 +77,9 @@ def checked(operator: Operator, operands: Sequence[Any], attributes: Sequence[An
 
 
 def _check_destination(holder: Holder[Any], call: Call, out: Array) -> bool:
-    """Whether the call is in place. Raises unless `out` can take its result.
+    """Returns whether the call is in place. Raises unless `out` can take its result.
 
-    In place, any further results overwrite the operands that they update.
+    In an in-place call, any further results overwrite the operands that they update.
     """
     name, data, (result, *further) = call.operator.name, call.operands[0], call.plan.results
     check_out(name, holder, out, result.shape, result.dtype)
@@ -105,13 +108,14 @@ def _run_checked(
     def again(others: Sequence[Any], into: Any) -> Any:
         return run_unrecorded(operator, tuple(others), attributes, into, deterministic)
 
-    # NumPy's bytes can be moved in any order and from any address. PyTorch's lazy signs cannot.
+    # A kernel can move NumPy elements of any byte order and alignment. PyTorch's conjugate and
+    # negative views must be resolved first, even for a move.
     arrays = [x for x in (*operands, out) if isinstance(x, holder.type)]
     if not (moves and holder is NUMPY) and not all(map(holder.is_plain, arrays)):
         return on_plain_copies(run_unrecorded, holder, call, out, in_place, deterministic)
     data = operands[0]
     if moves and out is not None and out.dtype != data.dtype:
-        out[...] = again(operands, None)  # the other byte order
+        out[...] = again(operands, None)  # `out` has the other byte order
         return out
     launch = Launch(holder, call, out, in_place, deterministic)
     stored = [

@@ -1,4 +1,4 @@
-"""`take` and `embedding_bag` on a table that is held as codes."""
+"""`take` and `embedding_bag` on a table that is stored as quantised codes."""
 
 from abc import abstractmethod
 from typing import Any
@@ -9,13 +9,13 @@ from ._dispatch import run
 
 
 class EncodedTable:
-    """Not an ABC, whose `isinstance` would slow every call on arrays."""
+    """The base of quantised tables. It is not an ABC, whose `isinstance` would slow every call."""
 
     form: tuple[int, int, int]  # bits, block and width
 
     @abstractmethod
     def parts_beside(self, indices: Any) -> tuple[Any, Any, Any]:
-        """The codes, scales and biases, as arrays of the kind of `indices` and on their device."""
+        """Returns the codes, scales and biases, with the array class and device of `indices`."""
 
     def take(
         self, indices: Any, axis: int | None, mode: str, batch_dims: int, fill: Any, out: Any

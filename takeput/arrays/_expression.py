@@ -21,21 +21,22 @@ from ._segments import Grouped, Segments
 
 
 class _Form(NamedTuple):
-    """What follows from the keywords of a call and the classes of their values."""
+    """The part of a call's setup that depends only on its keywords and their values' classes."""
 
     names: tuple[str, ...]  # in the order of the operands
-    shapes: tuple[int, ...]  # the places of the targets that are passed as shapes
+    shapes: tuple[int, ...]  # the positions in `names` of the targets that are passed as shapes
     attributes: tuple[str, str, str]
     check: Checks
-    beside: str  # a tensor's name, if there is any
+    beside: str  # the operand that new arrays take their class from: a tensor if there is one
 
 
 class ArrayExpression(spec.Expression):
-    """The loops that a text spells, as one kernel. Call it with their operands by keyword."""
+    """An expression that runs as one kernel. Call it with its operands by keyword."""
 
     def __init__(self, text: str, mode: str = "raise") -> None:
         self._forms: dict[tuple[object, ...], _Form] = {}
-        if dynamo_is_tracing():  # which cannot follow the parser; the traced call does that
+        # Dynamo cannot trace the parser, so the traced call parses the text.
+        if dynamo_is_tracing():
             self.text, self.mode = text, mode
         else:
             super().__init__(text, mode)
@@ -55,7 +56,7 @@ class ArrayExpression(spec.Expression):
         return run(spec.expression, tuple(operands), form.attributes)
 
     def explain(self, /, **given: Any) -> str:
-        """The ranges, the rules and the derivatives of this call, as text. It runs no kernel."""
+        """Returns the call's loop ranges, rules and derivatives as text. Runs no kernel."""
         operands, attributes = self._call(given)
         holder = holder_of(operands[0])
         call = checked(spec.expression, as_operands(spec.expression, operands, holder), attributes)
@@ -74,7 +75,8 @@ class ArrayExpression(spec.Expression):
         out = given["out"]
         if "out" not in self._first_uses:
             del given["out"]
-        elif self._result != "out" or not hasattr(out, "shape"):  # just another name
+        # `out` is an ordinary operand of the expression.
+        elif self._result != "out" or not hasattr(out, "shape"):
             return run(spec.expression, *self._call(given))
         if out is None:
             return self(**given)
@@ -92,13 +94,13 @@ class ArrayExpression(spec.Expression):
             return run(spec.expression, operands, attributes, out)
         if not is_traced:
             check_out("expression", holder, out, out.shape, holder.dtype_name(out))
-        # A derivative may keep the first values, which are about to change.
+        # Autograd may save the target's initial values, which are about to be overwritten.
         before = out.clone() if is_tensor(out) and holder.must_record(operands) else out
         out[...] = run(spec.expression, (before, *operands[1:]), attributes)
         return out
 
     def _call(self, given: Mapping[str, Any], in_place: bool = False) -> tuple[Any, Any]:
-        """The operands and the attributes. It keeps the form, where classes alone decide that."""
+        """Returns the operands and attributes. Caches a `_Form` if classes alone decide it."""
         parts = {k: x._grouped if isinstance(x, Segments) else x for k, x in given.items()}
         groups = {k: x for k, x in parts.items() if isinstance(x, Grouped)}
         words = parts | {k: x.ids for k, x in groups.items()}
@@ -110,7 +112,7 @@ class ArrayExpression(spec.Expression):
         if not self._targets <= given.keys():
             words |= {f"{k}.count": empty((len(x.offsets) - 1, 0)) for k, x in groups.items()}
         operands, attributes = self._operands(check, words, empty, leads)
-        if in_place:  # which only a scatter can write
+        if in_place:  # only a scatter can write in place, so groupings are of no use
             return operands, attributes
         if not groups:
             order = [x.partition(".") for x in attributes[1].split()]
@@ -130,7 +132,7 @@ class ArrayExpression(spec.Expression):
     def _grouping_pays(
         self, program: Listing, words: Mapping[str, Any], name: str, group: Grouped
     ) -> bool:
-        """Whether the ids were grouped for every axis that they index, and gain by it."""
+        """Whether the ids' grouping matches every axis that they index, and speeds up the call."""
         axes = program.indexed_by(name)
 
         def length(array: str, axis: int) -> Any:

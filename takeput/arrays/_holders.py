@@ -1,4 +1,4 @@
-"""The two kinds of array, behind the few things that a kernel launch needs of them."""
+"""One interface to NumPy arrays and PyTorch tensors, with what a kernel launch needs of them."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -42,7 +42,7 @@ class Holder(ABC, Generic[A]):
 
     @abstractmethod
     def adopt(self, array: Array, beside: A) -> A:
-        """`array`, of either kind, as this kind and if possible without a copy."""
+        """Converts an array or a tensor to this holder's class, without a copy if possible."""
 
     @abstractmethod
     def device(self, array: A) -> str: ...
@@ -64,7 +64,7 @@ class Holder(ABC, Generic[A]):
 
     @abstractmethod
     def is_plain(self, array: A) -> bool:
-        """Whether a kernel can read the elements as numbers where they lie."""
+        """Whether a kernel can read the elements as numbers without a conversion or a copy."""
 
     @abstractmethod
     def plain_copy(self, array: A) -> A: ...
@@ -80,7 +80,7 @@ class Holder(ABC, Generic[A]):
 
     @abstractmethod
     def allocators(self, dtype: str, like: A) -> tuple[object, Callable[[Sequence[int]], A]]:
-        """What the short path makes a small result with, and a function that makes any."""
+        """Returns the short path's allocator for small results, and a function for any size."""
 
     def mark_written(self, array: A) -> None:
         pass
@@ -91,7 +91,7 @@ class Holder(ABC, Generic[A]):
         return operands
 
     def is_traced(self, operands: Sequence[object]) -> bool:
-        """Whether the arrays' library traces or transforms the call. They may have no data."""
+        """Whether the arrays' library traces or transforms the call, so they may have no data."""
         return False
 
     def must_record(self, operands: Sequence[object]) -> bool:
@@ -142,7 +142,7 @@ class NumpyHolder(Holder[np.ndarray]):
         return _converted(array, array.dtype.newbyteorder("="))
 
     def dense_copy(self, array: np.ndarray) -> np.ndarray:
-        """In the machine's byte order, and contiguous even where `array` is broadcast."""
+        """Returns a contiguous copy in native byte order, with broadcast axes expanded."""
         return np.array(array, array.dtype.newbyteorder("="), order="C")
 
     def cast(self, array: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -167,7 +167,7 @@ class NumpyHolder(Holder[np.ndarray]):
 
 
 def _converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A copy, in which a broadcast axis stays broadcast."""
+    """Returns a copy of type `dtype`, in which a broadcast axis stays broadcast."""
     once = array[(*(slice(None if step else 1) for step in array.strides), ...)]
     return NUMPY.broadcast(np.array(once, dtype, order="C"), array.shape)
 

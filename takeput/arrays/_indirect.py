@@ -18,7 +18,10 @@ _SORT_COST = 64  # sorting one position takes as long as copying this many eleme
 def on_plain_copies(
     run: Run, holder: Holder[Any], call: Call, out: Any, in_place: bool, deterministic: bool
 ) -> Any:
-    """Where a call touches little of its data, only that part is copied."""
+    """Runs a call on copies of the arrays that a kernel cannot read as numbers.
+
+    If the call touches little of its data, only that part is copied.
+    """
     plan, (data, *others) = call.plan, call.with_operands({})
 
     def plain(x: Any) -> Any:
@@ -42,7 +45,7 @@ def on_plain_copies(
 
 
 def _like_data(holder: Holder[Any], call: Call, result: Any) -> Any:
-    """A result of the data's type gets the data's byte order too."""
+    """Returns `result` in the data's byte order, if it has the data's type."""
     data = call.operands[0]
     return holder.cast(result, data.value) if call.plan.results[0].dtype == data.dtype else result
 
@@ -73,7 +76,7 @@ def _bags_of_touched(run: Run, call: Call, table: np.ndarray, others: list[Any],
     found = run(spec.positions, (rows, indices), ("flat", mode))
     touched, slots = _compact(found)
     part = NUMPY.plain_copy(run(spec.take, (table, touched, None), (0, "raise", 0)))
-    if mode == "fill":  # which counts what it leaves out, and reads -1 as the last row
+    if mode == "fill":  # "fill" counts skipped members, and would read -1 as the last row
         slots[slots < 0] = len(part)
     if padding is not None:
         padding = next(iter(np.flatnonzero(touched == padding % len(table)).tolist()), None)
@@ -92,7 +95,7 @@ def _touched(run: Run, data: np.ndarray, selection: Selection) -> tuple[np.ndarr
 
 
 def _compact(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct positions, and each one's place among them. -1 stays -1."""
+    """Returns the distinct positions, and each position's index among them. -1 stays -1."""
     touched = np.unique(positions[positions >= 0])
     return touched, np.where(positions < 0, -1, np.searchsorted(touched, positions))
 

@@ -17,7 +17,7 @@ from ._overlap import check_out, is_same_view, refuse_overlap
 from ._pytorch import dynamo_is_tracing, under_dynamo
 
 _BOOL = dtype(bool)
-_NARROW_ROW_BYTES = 16  # beside a wider row, its position is little to write and read
+_NARROW_ROW_BYTES = 16  # for wider rows, listing a mask's positions adds little to the cost
 
 
 def index(a: A, key: object, *, out: A | None = None) -> A:
@@ -26,12 +26,12 @@ def index(a: A, key: object, *, out: A | None = None) -> A:
         return under_dynamo().traced_index(a, key, out)
     result: A
     if type(key) is ndarray and key.dtype is _BOOL and out is None:
-        if (result := _read_masked_again(a, key)) is not None:
+        if (result := _read_mask_by_short_path(a, key)) is not None:
             return result
-    elif (result := _read_again(a, key, out)) is not None:
+    elif (result := _read_by_short_path(a, key, out)) is not None:
         return result
     data, holder = as_data("index", a), holder_of(a)
-    if out is None and _reads_through(holder, data, key):
+    if out is None and _applies_mask_directly(holder, data, key):
         starts = run_unrecorded(spec.mask_starts, (key,), ())
         return run_unrecorded(spec.mask_read, (data, key, starts, starts[-1].item()), ())
     parsed = parse("index", holder, data, key)
@@ -87,7 +87,7 @@ def index_put(
     return result
 
 
-def _reads_through(holder: Holder[Any], data: Any, key: Any) -> bool:
+def _applies_mask_directly(holder: Holder[Any], data: Any, key: Any) -> bool:
     """Whether `key` is a mask that is better applied directly than by a list of its positions."""
     if type(key) is not holder.type or holder.dtype_name(key) != "bool" or not key.ndim:
         return False
@@ -98,8 +98,8 @@ def _reads_through(holder: Holder[Any], data: Any, key: Any) -> bool:
     return key.shape == data.shape[: key.ndim] and (not row or is_narrow)
 
 
-def _read_masked_again(a: Any, mask: ndarray) -> Any:
-    """The short path's result, if it has met such a mask. Rows are left to `_reads_through`."""
+def _read_mask_by_short_path(a: Any, mask: ndarray) -> Any:
+    """Returns `a[mask]` by the short path, or None. The mask must have the shape of `a`."""
     recipes = runtime.kernels.recipes
     if type(a) is not ndarray or a.shape != mask.shape:
         return None
@@ -109,8 +109,8 @@ def _read_masked_again(a: Any, mask: ndarray) -> Any:
     return short_path.run(spec.mask_read, operands, (), None, False, recipes)
 
 
-def _read_again(a: Any, key: Any, out: Any) -> Any:
-    """The short path's result, if it has met such a key. It leaves the rest to `parse`."""
+def _read_by_short_path(a: Any, key: Any, out: Any) -> Any:
+    """Returns `a[key]` by the short path, or None if the key must go through `parse`."""
     if type(key) is int or not (split := split_unchecked(key)):
         return None
     form, window, arguments = split
@@ -126,7 +126,7 @@ def _read_again(a: Any, key: Any, out: Any) -> Any:
 def _refuse_before_copying(
     holder: Holder[Any], data: Any, key: ParsedKey, values: Any, accumulate: bool, out: Any
 ) -> None:
-    """Raise whatever the write into a view of `out` would, while `out` is still untouched."""
+    """Raises any error that the write into a view of `out` would, before `out` is changed."""
     name, view = "index_put", view_of("index_put", holder, data, key, key.window)
     values = as_values(name, values, holder, data)
     call = checked(spec.index_put, (view, *key.arguments, values), (key.form, accumulate))
@@ -146,7 +146,7 @@ def _refuse_before_copying(
 def _in_memory_order(
     holder: Holder[Any], data: Any, key: ParsedKey, values: Any, accumulate: bool
 ) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
-    """A write to a view, with its axes ordered so that the kernel walks memory forwards."""
+    """Returns a write's view, operands and attributes, with the axes sorted into memory order."""
     name = "index_put"
     view = view_of(name, holder, data, key, key.as_view)
     strides = holder.byte_strides(view)

@@ -1,7 +1,7 @@
-"""Takes a key apart, into a view and the arguments of a kernel.
+"""Splits an indexing key into a view and the arguments of a kernel.
 
-Slices are applied as views, masks are listed by a kernel, and integers are arguments of the
-indexing kernel. So one kernel serves every key of the same form.
+Slices are applied as views, a kernel turns masks into lists of positions, and integers are
+arguments of the indexing kernel. So one kernel serves every key of the same form.
 """
 
 from functools import lru_cache
@@ -24,19 +24,19 @@ _NOT_ARRAYS = (float, complex, str, bytes, dict, set, np.floating)
 
 class ParsedKey(NamedTuple):
     parts: tuple[Any, ...]  # the whole key, with arrays of the data's kind
-    window: tuple[Any, ...] | None  # its slices, where any of them narrows an axis
-    form: str  # of what is left for the kernel
+    window: tuple[Any, ...] | None  # the key's slices, or None if none of them narrows an axis
+    form: str  # the rest of the key as text for the kernel, such as "::,_"
     arguments: tuple[Any, ...]
-    is_basic: bool  # the holder's own indexing gives a view
+    is_basic: bool  # whether NumPy's or PyTorch's own indexing gives a view
 
     @property
     def as_view(self) -> tuple[Any, ...]:
-        """A basic key, with the `...` that keeps one element from becoming a scalar."""
+        """The basic key with a `...`, so that a single element gives a view and not a scalar."""
         return self.parts if ... in self.parts else (*self.parts, ...)
 
 
 def split_unchecked(key: Any) -> tuple[str, Any, Any] | None:
-    """A key's form, slices and arguments, unchecked. None for a key that may be basic."""
+    """Returns a key's form, slices and arguments unchecked, or None if it needs `parse`."""
     if type(key) is not tuple:
         return "_", None, (key,)
     form, arguments, has_slices = _form_of(tuple(map(type, key)))
@@ -113,7 +113,7 @@ def view_of(name: str, holder: Holder[Any], data: Any, key: ParsedKey, basic: An
     try:
         return data[basic or ...]
     except (IndexError, TypeError, ValueError, OverflowError, RuntimeError):
-        for part, axis in placed_parts(name, holder, data, key.parts):  # in our own words
+        for part, axis in placed_parts(name, holder, data, key.parts):  # to raise our own error
             if isinstance(part, int):
                 spec.check_integer(Checks(name), part, axis, data.shape[axis])
         raise
@@ -128,9 +128,12 @@ def placed_parts(name: str, holder: Holder[Any], data: Any, parts: Any) -> list[
 
 
 def _flipped(name: str, holder: Holder[Any], data: Any, parts: Any, words: list[str]) -> list[Any]:
-    """PyTorch has no negative strides, so the view runs forwards and the kernel backwards."""
+    """Returns forward slices for a key with negative steps, and marks those axes in `words`.
+
+    PyTorch has no negative strides, so the kernel does the reversing.
+    """
     window, placed = [ALL] * data.ndim, placed_parts(name, holder, data, parts)
-    # `place` puts full slices after `...`, and those have no word.
+    # `place` inserts full slices after `...`, and those have no entry in `words`.
     skipped = len(placed) - len(parts)
     gap = next(k for k, (part, _) in enumerate(placed) if part is ...)
     for k, (part, axis) in enumerate(placed):
@@ -140,7 +143,7 @@ def _flipped(name: str, holder: Holder[Any], data: Any, parts: Any, words: list[
             window[axis] = part
             continue
         words[k if k < gap else k - skipped] = "::-1"
-        if part != _REVERSED:  # which needs no length, and so leaves a symbolic one free
+        if part != _REVERSED:  # `::-1` needs no length, so a symbolic one stays symbolic
             taken = range(*part.indices(data.shape[axis]))[::-1]
             step = taken.step if len(taken) > 1 else 1
             window[axis] = slice(taken[0], taken[-1] + 1, step) if taken else slice(0)

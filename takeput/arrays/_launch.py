@@ -20,11 +20,14 @@ from ._numbers import ARITHMETIC_TYPES, item_bytes, pack_as_it_is, packer
 
 _WIDEST_WORD = 8
 _MEMORY_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-_NOTHING = ctypes.c_int64()  # where an empty tensor points
+_EMPTY_TENSOR_DATA = ctypes.c_int64()  # where an empty tensor points
 
 
 class Launch:
-    """A plan that only moves elements runs on integer words, whatever the data's type."""
+    """The launch of one checked call.
+
+    A plan that only moves elements runs on integer words, whatever the data's type.
+    """
 
     def __init__(
         self,
@@ -78,11 +81,11 @@ class Launch:
             if kind is not None
         ]
         lent = [self._lend(x, result_type, self.words) for x in results if not self.in_place]
-        if self.in_fortran_order:  # its kernel takes strides even where the lengths need none
+        if self.in_fortran_order:  # the kernel expects strides even if the result is C-contiguous
             lent[0].strides = _fortran_steps(results[0].shape, self.words)
         is_unchecked = self.call.attributes.get("mode") == "fast"
         warn = partial(warn_unchecked, self.call.operator.name) if is_unchecked else None
-        on_gpu = partial(_entered, self.device) if self.device != "cpu" else None
+        on_gpu = partial(_enter_gpu, self.device) if self.device != "cpu" else None
         numbers = self._numbers(key, kernel, itemsize, result_type)
         recipe = short_path.Recipe(
             numbers, new_small, new, pack, warn and partial(warn, 3), on_gpu, kernel
@@ -135,7 +138,7 @@ class Launch:
         return Scalar(self.kernel_dtype if role.has_data_type else "int64")
 
     def _layout(self, array: Any, dtype: str, role: Role) -> Layout:
-        # Only a length of 1 that the kernel knows of can broadcast.
+        # An axis can broadcast only if the kernel is compiled for a length of 1 there.
         broadcasts = self.call.check.broadcasts
         shape = [1 if length == 1 and broadcasts else None for length in array.shape]
         if role is Role.POINTS:
@@ -143,7 +146,8 @@ class Launch:
         steps = self._steps(array, array.itemsize // (self.words if role.has_data_type else 1))
         if steps is None:
             return Layout(dtype, tuple(shape))
-        # A broadcast axis and a dense first or last one change the loops, so each has its kernel.
+        # A broadcast axis, or a unit stride on the first or last axis, changes the loops. So those
+        # strides are part of the key.
         dense = self.words if role.has_data_type else 1
         ends = (0, array.ndim - 1)
         strides = tuple(
@@ -153,7 +157,7 @@ class Launch:
         return Layout(dtype, tuple(shape), strides)
 
     def _wants_fortran_order(self) -> bool:
-        """As in NumPy's arithmetic, a new result follows operands that are all in Fortran order.
+        """Whether a new result is in Fortran order: as in NumPy, when all the operands are.
 
         A tensor's result is always contiguous, as PyTorch's tracers have been told.
         """
@@ -180,13 +184,13 @@ class Launch:
         )
 
     def _steps(self, array: Any, unit: int) -> list[int] | None:
-        """Strides, in units of so many bytes. None for an array that has no use for them."""
+        """Returns the strides in units of `unit` bytes, or None for a contiguous or empty array."""
         if not all(array.shape) or self.holder.is_contiguous(array):
             return None
         return [stride // unit for stride in self._offsets(array)[1:]]
 
     def _offsets(self, array: Any) -> list[int]:
-        """An array's address and strides in bytes. An axis of length 1 may have any stride."""
+        """Returns the address and then the byte strides, with 0 for an axis of length 1."""
         pairs = zip(self.holder.byte_strides(array), array.shape, strict=True)
         return [self.holder.address(array), *(step * (length > 1) for step, length in pairs)]
 
@@ -204,7 +208,7 @@ class Launch:
         steps = self._steps(array, array.itemsize // words)
         lengths = ctypes.c_int64 * len(shape)
         return ffi.DLTensor(
-            self.holder.address(array) or ctypes.addressof(_NOTHING),
+            self.holder.address(array) or ctypes.addressof(_EMPTY_TENSOR_DATA),
             *runtime.device_ids(self.device),
             array.ndim + (words > 1),
             ffi.data_type(dtype),
@@ -226,7 +230,7 @@ class Launch:
         return isinstance(operand, self.holder.type)
 
 
-def _entered(device: str) -> ExitStack:
+def _enter_gpu(device: str) -> ExitStack:
     (stack := ExitStack()).enter_context(gpu.on_gpu(device))
     return stack
 

@@ -1,4 +1,4 @@
-"""Python numbers as the 64 bits of a kernel's argument."""
+"""Packs Python numbers into the 64 bits of a kernel's argument."""
 
 import struct
 from collections.abc import Callable
@@ -19,7 +19,10 @@ def item_bytes(dtype: str) -> int:
 
 @cache
 def packer(dtype: str, as_bits: bool) -> Callable[[float], bytes]:
-    """Rounds a number to `dtype`. A half type then goes as a float32, unless `as_bits`."""
+    """Returns a function that rounds a number to `dtype` and packs it into 8 bytes.
+
+    float16 and bfloat16 are packed as a float32, unless `as_bits` is set.
+    """
     if dtype == "bool":
         return lambda number: _WORD.pack(bool(number))
     if is_integer(dtype):
@@ -48,7 +51,7 @@ def packer(dtype: str, as_bits: bool) -> Callable[[float], bytes]:
 
 
 def pack_as_it_is(number: float) -> bytes:
-    """A float as a float64, and any other number as an int64."""
+    """Packs a float as a float64, and any other number as an int64."""
     return packer("float64" if type(number) is float else "int64", True)(number)
 
 

@@ -20,7 +20,7 @@ _EXACT_IN_FLOAT64 = 2**53
 def as_operands(
     operator: Operator, operands: Sequence[Any], holder: Holder[Any]
 ) -> tuple[Any, ...]:
-    """Arrays of the data's kind, Python numbers and None. One that needs no change is kept."""
+    """Converts each operand, if needed, to an array of the data's class, a number or None."""
     name = operator.name
     data = as_data(name, operands[0])
 
@@ -50,7 +50,7 @@ def as_operands(
 def refuse_misplaced_out(
     operator: Operator, operands: Sequence[Any], attributes: Sequence[Any]
 ) -> None:
-    """Raise for an array in the place of an option or a count. NumPy takes `out` by position."""
+    """Raises if an option or a count is an array, as when `out` is passed by position."""
     labelled = zip(operator.labels(len(operands)), operands, strict=True)
     counts = [(label, x) for label, x in labelled if operator.roles[label] is Role.LENGTH]
     for label, value in *zip(operator.attributes, attributes, strict=True), *counts:
@@ -93,7 +93,7 @@ def as_indices(name: str, value: Any, holder: Holder[Any], data: Array) -> Any:
 
 
 def as_values(name: str, value: Any, holder: Holder[Any], data: Array) -> Any:
-    """An array is cast to the data's type where that is safe, and anything else where it fits."""
+    """Converts values to the data's type: an array if the cast is safe, others if they fit."""
     dtype = holder.dtype_name(data)
     if is_tensor(value) or (isinstance(value, np.ndarray) and value.ndim):
         array = _adopt(name, value, holder, data)
@@ -136,7 +136,7 @@ def _is_text(data: Any) -> bool:
 
 
 def _whole_strings(name: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`given` as strings, which `dtype` must be long enough for. NumPy would cut them short."""
+    """Returns `given` as strings. Raises if `dtype` is too short, where NumPy would truncate."""
     strings = given.astype(dtype.kind)
     if misfits := strings[strings.astype(dtype) != strings][:1].tolist():
         raise TypeError(f"{name}: {dtype} cannot hold the value {misfits[0]!r}")

@@ -29,7 +29,7 @@ def take(
     fill = fill_value if isinstance(mode, str) and mode in DROPPING_MODES else None
     if isinstance(a, EncodedTable):
         return a.take(indices, axis, mode, batch_dims, fill, out)
-    if sparse and _learns("take", a, out):
+    if sparse and _needs_sparse_gradient("take", a, out):
         return on_tensors().sparse_take(a, indices, axis, mode, batch_dims, fill)
     return run(spec.take, (a, indices, fill), (axis, mode, batch_dims), out)
 
@@ -99,13 +99,13 @@ def embedding_bag(
     options = reduce, mode, padding_idx, include_last_offset
     if isinstance(table, EncodedTable):
         return table.embedding_bag(indices, offsets, weights, options, out, deterministic)
-    if sparse and _learns("embedding_bag", table, out):
+    if sparse and _needs_sparse_gradient("embedding_bag", table, out):
         return on_tensors().sparse_bags(table, (indices, offsets, weights), options, deterministic)
     operands = table, indices, offsets, weights
     return run(spec.embedding_bag, operands, (*options, keep_dtype), out, deterministic)
 
 
-def _learns(name: str, table: Any, out: Any) -> bool:
+def _needs_sparse_gradient(name: str, table: Any, out: Any) -> bool:
     learns = wants_gradient(table)
     if learns and out is not None:
         raise ValueError(f"{name}: a call with a sparse gradient cannot have out")

@@ -49,7 +49,7 @@ def refuse_overlap(name: str, holder: Holder[Any], out: Array, operand: Array, l
 
 
 def _footprint(holder: Holder[Any], array: Array) -> np.ndarray:
-    """A NumPy array over the same addresses. It may lie on a GPU, so it is never read."""
+    """Returns a NumPy array over the same addresses. They may be a GPU's, so never read it."""
     if isinstance(array, np.ndarray):
         return array
     if not all(array.shape):

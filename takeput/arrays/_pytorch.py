@@ -1,6 +1,6 @@
-"""The one way from the array operators to `takeput.pytorch`, which builds on them.
+"""The only link from the array operators to `takeput.pytorch`, which depends on them.
 
-It is imported only once a caller has passed a tensor, or `torch.compile` is tracing a call.
+That package is imported only once a caller passes a tensor, or `torch.compile` traces a call.
 """
 
 import sys
@@ -21,7 +21,7 @@ def wants_gradient(value: object) -> bool:
 
 
 def dynamo_is_tracing() -> bool:
-    """Dynamo, which reads Python's bytecode for `torch.compile`, answers this itself."""
+    """Whether Dynamo, the bytecode tracer of `torch.compile`, is tracing the caller."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
@@ -36,7 +36,7 @@ def on_tensors() -> ModuleType:
 
 
 def under_dynamo() -> ModuleType:
-    """The forms of the operators that Dynamo can trace."""
+    """Returns the module with the versions of the operators that Dynamo can trace."""
     from ..pytorch import dynamo
 
     return dynamo

@@ -12,7 +12,7 @@ from ._operands import as_data, as_indices
 from ._pytorch import dynamo_is_tracing, is_tensor, wants_gradient
 
 _EXTREMES = "max", "min", "amax", "amin"
-_MANY_IDS = 1 << 15  # with fewer, a second call costs more than it can save
+_MANY_IDS = 1 << 15  # with fewer ids, an extra call to group them costs more than it saves
 
 
 class Grouped(NamedTuple):
@@ -54,6 +54,7 @@ class Segments:
 
     @property
     def num_segments(self) -> int:
+        """The number of segments, including empty ones."""
         return len(self._offsets) - 1
 
     @property
@@ -84,17 +85,17 @@ class _GroupedIds(NamedTuple):
     offsets: Any = None
 
     def to_reduce(self, values: Any) -> "_GroupedIds":
-        """On a CPU, scattering single elements is faster than gathering them in order."""
+        """Drops the grouping for a vector on a CPU, where a scatter beats an ordered gather."""
         is_vector = self.order is not None and getattr(values, "ndim", None) == 1
         return _GroupedIds(*self[:2]) if is_vector and getattr(values, "is_cpu", True) else self
 
     def for_gradient(self, reduce: str, mode: str, *operands: Any) -> "_GroupedIds":
-        """The gradient of a max or min needs a grouping. Made now, it serves both passes."""
+        """Adds the grouping that a max's or min's gradient needs, so that both passes share it."""
         if self.offsets is not None or not (isinstance(reduce, str) and reduce in _EXTREMES):
             return self
         if not any(map(wants_gradient, operands)):
             return self
-        if np.ndim(operands[0]) < 2 or not _are_many(self.ids, self.num_segments):
+        if np.ndim(operands[0]) < 2 or not _is_worth_grouping(self.ids, self.num_segments):
             return self
         return _GroupedIds(*self[:2], *run(spec.group, self[:2], (mode,)))
 
@@ -184,7 +185,7 @@ def gather_reduce(
     out: A | None = None,
     deterministic: bool = True,
 ) -> A:
-    """`segment_reduce(table[sources] * weights, segments)`, with no row written for an edge.
+    """`segment_reduce(table[sources] * weights, segments)`, without storing the gathered rows.
 
     `weights` have the shape `(E,)`, or `(E, H)` against a table `(N, H, C)`.
     """
@@ -205,7 +206,7 @@ def gather_dot(
     out: A | None = None,
     deterministic: bool = True,
 ) -> A:
-    """`(a[rows] * b[columns]).sum(-1)`, with no row written for an edge."""
+    """`(a[rows] * b[columns]).sum(-1)`, without storing the gathered rows."""
     rows, _, *grouping = _rows("gather_dot", a, rows, mode)
     columns, _, *transposed = _rows("gather_dot", b, columns, mode)
     operands = a, rows, b, columns, *grouping, *transposed
@@ -233,16 +234,19 @@ def _segments(
 
 
 def _offsets_if_sorted(ids: Any, count: Any) -> Any:
-    """For many ids in ascending order, which need no sort. Otherwise None."""
-    if not _are_many(ids, count):
+    """Returns the segments' offsets if the ids are many and already sorted, or else None."""
+    if not _is_worth_grouping(ids, count):
         return None
     offsets = run(spec.sorted_offsets, (ids, count), ())
     return offsets if offsets[-1] >= 0 else None
 
 
-def _are_many(ids: Any, count: Any) -> bool:
-    """Whether a look at the ids first can pay. The operator itself refuses what is wrong."""
-    if dynamo_is_tracing():  # first, as Dynamo warns of the cache inside `holder_of`
+def _is_worth_grouping(ids: Any, count: Any) -> bool:
+    """Whether there are enough ids to repay an extra call that inspects or groups them.
+
+    Returns False for invalid arguments, which the operator itself then refuses.
+    """
+    if dynamo_is_tracing():  # tested first, as Dynamo warns about the cache inside `holder_of`
         return False
     holder = holder_of(ids)
     if not isinstance(ids, holder.type) or holder.is_traced((ids,)):

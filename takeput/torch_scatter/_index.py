@@ -1,4 +1,4 @@
-"""Which segment each element belongs to, in each of torch_scatter's three spellings."""
+"""Finds each element's segment from any of torch_scatter's index forms: scatter, COO and CSR."""
 
 import math
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class ElementIds:
         return result
 
     def spread(self, reduced: Tensor) -> Tensor:
-        """Each element's own segment of `reduced`."""
+        """Gathers, for each element, its segment's value in `reduced`."""
         ids = self.ids.expand(with_length(reduced, self.dim, self.ids.shape[self.dim]))
         return arrays.gather_elements(reduced, ids, self.dim, self.mode)
 
@@ -92,18 +92,22 @@ def scattered(
         dim_size = out.shape[dim]
     elif dim_size is None:
         dim_size = max(int(index.max()) + 1, 0) if ids.numel() else 0
-    is_symbol = isinstance(dim_size, int | torch.SymInt)  # `int` would fix it at its present value
+    # `int()` would specialise a SymInt to its present value.
+    is_symbol = isinstance(dim_size, int | torch.SymInt)
     return _simplest(ids, dim, dim_size if is_symbol else int(dim_size))
 
 
 def in_coo(shape: tuple[int, ...], index: Tensor, count: int, mode: str = "strict") -> ElementIds:
-    """`index` has the leading axes of `shape`, and the last of them is the one to reduce."""
+    """Returns the ids for a COO `index`.
+
+    `index` has the leading axes of `shape`, and the last of them is the one to reduce.
+    """
     ids = index.reshape((*index.shape, *[1] * (len(shape) - index.ndim)))
     return _simplest(ids.expand(shape), last_axis(shape, index), count, mode)
 
 
 def in_csr(shape: tuple[int, ...], indptr: Tensor) -> ElementIds:
-    """Elements before the first pointer of their batch, or from the last on, are left out."""
+    """Returns the ids for CSR pointers. Elements outside their batch's ranges are left out."""
     dim = last_axis(shape, indptr)
     length, pointers = shape[dim], indptr.shape[-1]
     is_valid = (indptr.diff() >= 0).all() & ((indptr >= 0) & (indptr <= length)).all()

@@ -1,4 +1,4 @@
-"""Each reduction with torch_scatter's conventions. What `out` holds takes part in it."""
+"""The reductions, with torch_scatter's conventions: the values in `out` take part in them."""
 
 import math
 
@@ -13,12 +13,12 @@ from ._index import ElementIds, is_traced
 def reduced(
     index: ElementIds, src: Tensor, reduce: str, out: Tensor | None, rounding: str = "trunc"
 ) -> Tensor:
-    """`rounding` is that of a mean of integers."""
+    """Reduces `src` by segment, into `out` if given. `rounding` applies to a mean of integers."""
     if reduce in ("min", "max"):
         return extreme(index, src, reduce, out)[0]
     if reduce == "mean" and out is None and src.is_floating_point():
         return index.reduce(src, "mean")
-    # The product of a tensor with no elements at all is 0 there.
+    # In torch_scatter, the product of a tensor with no elements is 0.
     multiplies = reduce == "mul" and (out is not None or src.numel() > 0)
     result = index.reduce(src, "mul" if multiplies else "sum")
     if out is not None:
@@ -34,10 +34,10 @@ def reduced(
 def extreme(
     index: ElementIds, src: Tensor, reduce: str, out: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Each segment's first winner, which takes all the gradient, and its position.
+    """Returns each segment's winner (its first maximum or minimum) and the winner's position.
 
-    It must beat `out`, or else the type's worst finite value. So a NaN never wins. With no winner
-    the position is the length of the axis.
+    The winner gets all the gradient. It must beat `out`, or else the type's worst finite value, so
+    a NaN never wins. With no winner the position is the length of the axis.
     """
     limits = (torch.finfo if src.is_floating_point() else torch.iinfo)(src.dtype)
     is_max = reduce == "max"
