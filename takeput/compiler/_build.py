@@ -1,4 +1,4 @@
-"""From a kernel's key to a TVM module."""
+"""Builds a TVM module from a kernel's key."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -12,7 +12,7 @@ from schedules.kernels import PIPELINE, RULES, Options, compiling_for, schedule_
 from ..runtime import Key
 from ._functions import define_functions
 
-_CPU = {"kind": "llvm", "opt-level": 2}  # as fast as level 3 here, and ready sooner
+_CPU = {"kind": "llvm", "opt-level": 2}  # runs as fast as level 3, and compiles sooner
 
 
 def build(key: Key) -> Any:

@@ -1,4 +1,4 @@
-"""The two functions of a kernel, before they are scheduled."""
+"""Defines a kernel's two functions, `main` and `shapes`, before scheduling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,7 +53,7 @@ def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         for param, kind in zip(main.params, [*kinds, key.out], strict=False)
         if isinstance(kind, Layout) and kind.strides is not None
     }
-    # The short path runs no check in Python, so the kernel makes every one that lengths can fail.
+    # The short path skips Python's checks, so the kernel repeats all that depend on lengths.
     assert isinstance(call.check, SymbolicChecks)
     main = with_params(main, strided).with_attr(REQUIRES, call.check.holds())
     if isinstance(call.plan, Region):
@@ -65,7 +65,7 @@ def define_functions(key: Key) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
 
 
 def _written_to(main: tirx.PrimFunc, param: Buffer) -> tirx.PrimFunc:
-    """`main` without its last result, which goes to `param`. It updates that, or never reads it."""
+    """Returns `main` with its last result written to `param`, which it updates or never reads."""
     if uses(main.body, param):
         return in_place(main, param)
     *inputs, output = main.params
@@ -82,7 +82,8 @@ def _unpack(bits: Expr, dtype: str) -> Expr:
 
 def _strided(param: Buffer, strides: Sequence[int | None]) -> Buffer:
     steps = [variable("stride") if step is None else i64(step) for step in strides]
-    return redeclare(param, steps + [i64(1)] * (len(param.ty.shape) - len(steps)))  # then words
+    # The last stride is that of the axis of words, if there is one.
+    return redeclare(param, steps + [i64(1)] * (len(param.ty.shape) - len(steps)))
 
 
 def _shape_function(given: Sequence[Dim], found: Sequence[Dim]) -> tirx.PrimFunc:

@@ -11,15 +11,15 @@ from pathlib import Path
 from ..runtime import Key, cache, linked
 from ._build import build
 
-_IDLE_SECONDS = 60  # then it gives its memory back; starting again takes about one
-# TVM's own classes of error could not be unpickled without importing it.
+_IDLE_SECONDS = 60  # then the process exits to free its memory; a restart takes about 1 s
+# Errors are sent as these built-in classes: unpickling TVM's own would import TVM.
 _ERRORS = MemoryError, OSError, ImportError, NotImplementedError, TypeError, ValueError
 
 
 def serve() -> None:
     """Answer each request with code, or with an error's class, message and traceback."""
     caller = socket.socket(fileno=0)
-    threading.Thread(target=_end_with, args=(caller,), daemon=True).start()
+    threading.Thread(target=_exit_on_hang_up, args=(caller,), daemon=True).start()
     requests = caller.makefile("rb")
     caller.sendall(pickle.dumps(cache.name_for("compiler", None)))
     while select.select([caller], [], [], _IDLE_SECONDS)[0]:
@@ -33,14 +33,14 @@ def serve() -> None:
 def _reply(key: Key, folder: Path | None) -> object:
     try:
         module = build(key)
-        # The IR of a GPU's kernel is only its host's half.
+        # LLVM IR has only the host code of a GPU kernel, so None tells the caller to compile it.
         return linked(module, folder) or (None if module.imports else module.inspect_source("ll"))
     except Exception as error:
         kind = next((x for x in _ERRORS if isinstance(error, x)), RuntimeError)
         return kind, str(error), traceback.format_exc()
 
 
-def _end_with(caller: socket.socket) -> None:
+def _exit_on_hang_up(caller: socket.socket) -> None:
     """End the process once the caller hangs up, even in the middle of a compilation."""
     hang_up = select.poll()
     hang_up.register(caller, select.POLLHUP)

@@ -1,4 +1,4 @@
-"""The one way from the runtime to `takeput.compiler`, which builds on it."""
+"""The only link from the runtime to `takeput.compiler`, which depends on it."""
 
 from types import ModuleType
 
@@ -12,7 +12,7 @@ def compiler_here() -> ModuleType:
 
 
 def compiled_elsewhere(key: Key) -> bytes | str | None:
-    """A shared library or LLVM IR from the compiler's own process. None where there is none."""
+    """Returns a shared library or LLVM IR from the compiler's process, or None if it gives none."""
     from ._compiler_process import process  # slow to import, and of no use with a warm cache
 
     return process.compile(key)

@@ -1,4 +1,4 @@
-"""Runs the compiler in a process of its own, which `takeput.compiler.serve` is the other end of.
+"""Runs the compiler in a process of its own, where `takeput.compiler.serve` answers requests.
 
 TVM imports PyTorch, cannot be imported a second time after a Ctrl-C, and lets LLVM end the process
 when a write fails. None of that may happen to the caller.
@@ -19,9 +19,9 @@ from . import cache
 from ._linker import temporary_folder
 from .ffi import package_folder
 
-# It forks at once, so it is not among the children that the caller's `os.wait` waits for. It ends
-# when its socket is closed. TVM would spend most of its start on modules that no kernel needs, so
-# None in `sys.modules` makes their imports fail, and an empty module stands in for Relax.
+# The compiler's process forks at once, so the caller's `os.wait` does not wait for it. It ends when
+# its socket is closed. TVM would spend most of its start on modules that no kernel needs, so None
+# in `sys.modules` makes their imports fail, and an empty module stands in for Relax.
 _PROGRAM = """
 import gc, os, sys
 if os.fork():
@@ -34,7 +34,7 @@ gc.freeze()
 gc.enable()
 serve()
 """
-_LOST = EOFError, ConnectionError, pickle.UnpicklingError
+_CONNECTION_ERRORS = EOFError, ConnectionError, pickle.UnpicklingError
 
 
 class _Connection:
@@ -43,13 +43,13 @@ class _Connection:
         for end in self._socket, theirs:
             end.setblocking(True)  # whatever default timeout the program has set
         self._replies = self._socket.makefile("rb")
-        # It cannot share our stderr, which would then stay open after we have ended.
+        # The process gets a pipe for its output, as it would hold our stderr open after we exit.
         printed, its_output = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         self._printed = open(printed, "rb", buffering=0)  # noqa: SIM115
         self._its_ends = theirs, open(its_output, "wb", buffering=0)  # noqa: SIM115
 
     def start(self) -> None:
-        """Returns before the process has imported the compiler."""
+        """Starts the process, without waiting for it to import the compiler."""
         theirs, its_output = self._its_ends
         paths = map(str, [*sys.path, package_folder("takeput").parent])
         isolation = ["-E"] * sys.flags.ignore_environment + ["-s"] * sys.flags.no_user_site
@@ -68,7 +68,7 @@ class _Connection:
         """Whether the process has started, and has our source, our TVM and our CPU."""
         try:
             return bool(pickle.load(self._replies) == cache.name_for("compiler", None))
-        except (OSError, *_LOST):
+        except (OSError, *_CONNECTION_ERRORS):
             return False
 
     def ask(self, request: object) -> Any:
@@ -84,7 +84,7 @@ class _Connection:
 
 
 class _Process:
-    """Starts on demand, and again when it has ended. The caller holds a lock."""
+    """The compiler's process, started or restarted on demand. The caller must hold a lock."""
 
     def __init__(self) -> None:
         self._connection: _Connection | None = None
@@ -93,7 +93,7 @@ class _Process:
         self._can_start = is_python and not getattr(sys, "frozen", False)
 
     def compile(self, key: object) -> bytes | str | None:
-        """A shared library, or LLVM IR where none can be linked. None leaves it to the caller."""
+        """Returns a shared library, LLVM IR if linking fails, or None to compile in the caller."""
         try:
             with temporary_folder() as folder:
                 reply = self._reply_to((key, folder, dict(os.environ)))
@@ -120,7 +120,7 @@ class _Process:
 
     def _reply_to(self, request: object) -> Any:
         if self._connection and self._connection.is_like_us:
-            with suppress(*_LOST):  # it ends when it has been idle for long
+            with suppress(*_CONNECTION_ERRORS):  # the process exits after a long idle time
                 return self._ask(self._connection, request)
         self.close()
         if not (connection := self.start()):
@@ -131,7 +131,7 @@ class _Process:
             return None
         try:
             return self._ask(connection, request)
-        except _LOST:
+        except _CONNECTION_ERRORS:
             reason = connection.printed().strip() or "it gave no reason"
             raise ChildProcessError(f"the compiler's process has ended: {reason}") from None
 

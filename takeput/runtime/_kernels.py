@@ -34,8 +34,8 @@ class Kernel(NamedTuple):
 class Kernels:
     """The kernels of this process. Tests put subclasses in its place, to run other schedules."""
 
-    # Tells apart, on disk, the kernels of a subclass that compiles differently. Those are compiled
-    # in this process, as only it has the subclass's changes to the compiler.
+    # Part of the cache key, for a subclass that compiles differently. Its kernels are compiled in
+    # this process, since the compiler's process lacks the subclass's changes.
     variant = ""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class Kernels:
         return "cpu" if device == "cpu" else gpu.architecture(device)
 
     def compile(self, key: Key) -> Any:
-        """The functions of a `Kernel`: a shared library's bytes, LLVM IR, or a TVM module."""
+        """Compiles a kernel, and returns a shared library's bytes, LLVM IR or a TVM module."""
         return (None if self.variant else compiled_elsewhere(key)) or compiler_here().build(key)
 
     def get(self, key: Key) -> Kernel:
@@ -69,7 +69,7 @@ class Kernels:
     def _load(self, label: str, key: Any, compile: Callable[[Any], Any]) -> Object:
         name = cache.name_for(label, (key, self.variant))
         if path := cache.find(name):
-            with suppress(RuntimeError):  # evicted just now, or where nothing may be executed
+            with suppress(RuntimeError):  # just evicted, or on a noexec file system
                 return load_library(path)
         if os.environ.get("TAKEPUT_FORBID_COMPILE"):
             raise RuntimeError(f"TAKEPUT_FORBID_COMPILE is set, and the cache has no {key}")

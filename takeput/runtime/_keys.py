@@ -25,7 +25,7 @@ class Key(NamedTuple):
     operands: tuple[Layout | Scalar | None, ...]
     out: Layout | None  # None for new arrays, and in place
     in_place: bool
-    words: int  # above 1, the data and the values have a last axis of this many for each element
+    words: int  # words per element; if above 1, the data and values get a last axis of them
     target: str  # "cpu", or a GPU's architecture
     deterministic: bool
     thresholds: Thresholds

@@ -24,7 +24,7 @@ _REPLACED = {
     "TVMBackendAllocWorkspace": "takeput_allocate",
     "TVMBackendFreeWorkspace": "takeput_free",
 }
-_NO_STEP = str.maketrans({"0": "/", "1": "./"})
+_BITS_AS_NO_OP_PATH = str.maketrans({"0": "/", "1": "./"})
 _loads = count()
 _loading = threading.RLock()
 os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[attr-defined]
@@ -32,7 +32,7 @@ os.register_at_fork(after_in_child=_loading._at_fork_reinit)  # type: ignore[att
 
 @once
 def native() -> ctypes.PyDLL | None:
-    """The thread pool, scratch memory and the short path. None where there is no C compiler."""
+    """Loads our C library (thread pool, scratch, short path). Returns None without a C compiler."""
 
     def write(path: Path) -> None:
         link(path, [source for source in _SOURCES if source.suffix == ".c"], _FLAGS)
@@ -49,7 +49,7 @@ def native() -> ctypes.PyDLL | None:
 
 
 def prepare_for_misses() -> None:
-    """A cache without `native` has no kernels either, so their compiler can start beside it."""
+    """Starts the compiler's process early if the cache lacks `native`, and so has no kernels."""
     is_forbidden = os.environ.get("TAKEPUT_FORBID_COMPILE")
     if not (is_forbidden or native.cache_info().currsize or cache.find(_native_name())):
         from ._compiler_process import process  # slow to import, and of no use with a warm cache
@@ -65,9 +65,9 @@ def _native_name() -> str:
 
 @contextmanager
 def with_our_threads() -> Iterator[None]:
-    """Code that TVM loads meanwhile runs on our pool. Other users of TVM keep theirs."""
+    """Makes code that TVM loads in this block run on our pool. Other users of TVM keep theirs."""
     with _loading:
-        if not (library := _started()):
+        if not (library := _configured_native()):
             yield
             return
         for name, ours in _REPLACED.items():
@@ -86,9 +86,10 @@ def load_library(path: Path | str) -> ffi.Object:
 
 
 def load_from_memory(code: Any) -> ffi.Object:
-    """The module in a shared library's bytes, in LLVM IR, or in a module or executable of TVM's.
+    """Loads a module from a shared library's bytes, LLVM IR, or a TVM module or executable.
 
-    LLVM compiles all but the first in memory, and crashes in a process that may not do so.
+    All but a library are JIT-compiled, and LLVM crashes if the process may not execute memory that
+    it has written.
     """
     if not isinstance(code, bytes) and not _may_run_written_memory():
         with temporary_folder() as folder:
@@ -105,9 +106,9 @@ def load_from_memory(code: Any) -> ffi.Object:
         file.flush()
         path = f"/proc/self/fd/{file.fileno()}"
         if isinstance(code, bytes):
-            # The loader would hand back an earlier library of the same name, so each gets its own
-            # spelling of the path.
-            return load_library(f"/{next(_loads):b}".translate(_NO_STEP) + path)
+            # For a path that it has seen, the dynamic loader returns the earlier library. So each
+            # load spells the path differently.
+            return load_library(f"/{next(_loads):b}".translate(_BITS_AS_NO_OP_PATH) + path)
         ffi.tvm_library("compiler")
         module: ffi.Object = ffi.global_function("ffi.Module.load_from_file.ll")(path, "ll")
         return module
@@ -122,13 +123,13 @@ def _may_run_written_memory() -> bool:
 
 
 def share_cores(processes: int) -> None:
-    """Leave room for so many processes on our cores, unless the environment sets a thread count."""
-    if library := _started():
+    """Divides our cores among `processes` processes, unless the environment sets a thread count."""
+    if library := _configured_native():
         library.takeput_set_threads(thread_count(processes))
 
 
 def use_openmp_threads() -> None:
-    """From now on this thread's kernels run on its OpenMP team, if a library has loaded OpenMP.
+    """Makes this thread's kernels run on its OpenMP team, if a library has loaded OpenMP.
 
     Between PyTorch's operators that team is spinning, and would keep our own pool off the cores.
     """
@@ -145,7 +146,7 @@ def _openmp_parallel() -> Any:
 
 
 @once
-def _started() -> ctypes.PyDLL | None:
+def _configured_native() -> ctypes.PyDLL | None:
     if library := native():
         library.takeput_set_threads(thread_count())
     else:

@@ -39,7 +39,7 @@ def require_room(folder: Path, data_bytes: int = 0) -> None:
 
 
 def linked(module: Any, folder: Path | None) -> bytes | None:
-    """A TVM module as a shared library. None without a C compiler, or without room in `folder`."""
+    """Returns a TVM module as a shared library's bytes, or None without a C compiler or room."""
     if folder is None:
         return None
     path = folder / "kernel.so"

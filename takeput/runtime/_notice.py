@@ -10,7 +10,7 @@ _PATIENCE_SECONDS = 0.5
 
 @contextmanager
 def compiling(label: str) -> Iterator[None]:
-    """If the block lasts, a line shows on a terminal's standard error until the block ends."""
+    """Shows a line on stderr while a slow block runs, if stderr is a terminal."""
     line, shown = f"takeput: compiling a kernel for {label}...", threading.Event()
 
     def show() -> None:

@@ -14,15 +14,18 @@ import numpy as np
 
 from ._libraries import native
 
-RECYCLED_BYTES = 4 << 20  # smaller blocks malloc reuses
+RECYCLED_BYTES = 4 << 20  # malloc itself reuses smaller blocks
 _HOARDED_BYTES = 256 << 20  # the operating system may take back a larger spare block
-_SLACK = 1.25  # a block serves results up to this much smaller than itself
+_MAX_SIZE_RATIO = 1.25  # a spare block may be up to this many times the size of its result
 
 _spare: deque[mmap.mmap] = deque(maxlen=2)
 
 
 class _Lease(weakref.ref[np.ndarray]):
-    """Lighter than `weakref.finalize`, which counts when a kernel has just emptied the caches."""
+    """A weak reference that returns a block to the spares when its array is freed.
+
+    It is cheaper than `weakref.finalize`, which matters after a kernel has flushed the CPU caches.
+    """
 
     __slots__ = ("block",)
     block: mmap.mmap
@@ -38,7 +41,7 @@ _leases: dict[int, _Lease] = {}
 
 
 def recycled(size: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """An uninitialised array of `size` bytes, which become spare again when its last view dies."""
+    """Returns an uninitialised array of `size` bytes, reused once its last view is freed."""
     block = _take_spare(size) or _new_block(size)
     # The lease follows the result's base, which users can reach, and not the result itself.
     base = np.frombuffer(block, np.uint8, size)
@@ -47,7 +50,7 @@ def recycled(size: int, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, base)
 
 
-releases: list[Callable[[], None]] = [_spare.clear]  # PyTorch's results add theirs
+releases: list[Callable[[], None]] = [_spare.clear]  # `takeput.pytorch` adds one for its tensors
 
 
 def release_spare_memory() -> None:
@@ -59,11 +62,11 @@ def release_spare_memory() -> None:
 
 
 def _take_spare(size: int) -> mmap.mmap | None:
-    """The latest that fits, which may still be in cache."""
+    """Takes the most recently freed block that fits, which may still be in the CPU cache."""
     try:
         for _ in range(len(_spare)):
             block = _spare.pop()
-            if size <= len(block) <= size * _SLACK:
+            if size <= len(block) <= size * _MAX_SIZE_RATIO:
                 return block
             _spare.appendleft(block)
     except IndexError:  # another thread took the last one

@@ -24,7 +24,7 @@ _CPU_FIELDS = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part"
 
 
 def folder() -> Path:
-    """Ours alone, even inside a folder that the user shares or uses for other things."""
+    """Returns the cache's folder: a private subfolder, since its parent may be shared."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "takeput")
     return Path(os.environ.get("TAKEPUT_CACHE_DIR") or usual, f"kernels-{os.getuid()}").absolute()
 
@@ -37,12 +37,12 @@ def limit() -> int:
 
 
 def name_for(label: str, key: object) -> str:
-    """`key` is plain data, whose `repr` is the same in every process."""
+    """Returns an entry's file name. `key` must have the same `repr` in every process."""
     return f"{label}-{_checksum(_environment(), repr(key).encode()).hex()}.so"
 
 
 def find(name: str) -> Path | None:
-    """The entry, if it is whole and nobody else could have written it."""
+    """Returns the entry's path if it is intact and nobody else could have written it, or None."""
     path = folder() / name
     try:
         contents = path.read_bytes() if _is_private(path.parent) else b""
@@ -56,7 +56,7 @@ def find(name: str) -> Path | None:
 
 
 def store(name: str, write: Callable[[Path], object]) -> Path | None:
-    """The entry that `write(path)` makes. None if that fails, or if the cache cannot take it."""
+    """Stores the file that `write(path)` makes, and returns its path, or None if that fails."""
     path, room = folder() / name, limit()
     draft = path.with_name(f"draft-{os.urandom(8).hex()}.so")
     try:

@@ -46,7 +46,7 @@ _TYPE_CODES = {
     "bool": 6,
     "float8_e8m0fnu": 14,
 }
-_SIZELESS_NAMES = "bool", "float8_e8m0fnu"  # these end in no count of bits, and have 8
+_SIZELESS_NAMES = "bool", "float8_e8m0fnu"  # 8-bit types whose names do not end in a bit count
 
 
 class DLTensor(ctypes.Structure):
@@ -101,7 +101,7 @@ def data_type(name: str) -> int:
 
 
 def python_function(name: str, result: Any, *arguments: Any) -> Any:
-    """One of Python's C functions. Typing `ctypes.pythonapi`'s own would change it for others."""
+    """Returns a function of Python's C API, typed without changing the shared `pythonapi` one."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
@@ -136,7 +136,7 @@ class Object:
     """Owns a reference to one of TVM's objects: a function, a module, a tensor or an array."""
 
     __slots__ = ("handle",)
-    _release = core.TVMFFIObjectDecRef  # the module's names may be gone when the last one dies
+    _release = core.TVMFFIObjectDecRef  # module globals may be gone at interpreter exit
 
     def __init__(self, handle: int) -> None:
         self.handle = handle
@@ -163,18 +163,18 @@ class Object:
         return _decode(result)
 
     def function(self, name: str) -> "Object":
-        """One that this module, or a module that it imports, defines."""
+        """Returns the function `name` of this module, or of a module that it imports."""
         found: Object | None = global_function("ffi.ModuleGetFunction")(self, name, True)
         if found is None:
             raise LookupError(f"the library has no function {name!r}")
         return found
 
     def tensor(self) -> DLTensor:
-        """Valid while this tensor lives."""
+        """Returns this tensor's DLTensor, which is valid only while the object lives."""
         return DLTensor.from_address(self.handle + _HEADER_BYTES)
 
     def items(self) -> Sequence[Any]:
-        """Of an array or a shape."""
+        """Returns the items of an array or a shape."""
         if self.type == SHAPE:
             span = _ByteArray.from_address(self.handle + _HEADER_BYTES)
             return list((c_int64 * span.size).from_address(span.data or 0))
@@ -193,7 +193,7 @@ def global_function(name: str) -> Object:
 
 
 def new_function(code: Any, context: c_void_p | None = None) -> Object:
-    """From a C function of (context, arguments, count, result), which must outlive it."""
+    """Wraps a C function of (context, arguments, count, result), which must outlive the wrapper."""
     handle = c_void_p()
     check(core.TVMFFIFunctionCreate(context, code, None, ctypes.byref(handle)))
     return Object(handle.value or 0)
@@ -211,7 +211,7 @@ def check(status: int) -> None:
 
 
 def pending_error() -> Exception:
-    """Takes the error that this thread's last call left."""
+    """Returns and clears the error that this thread's last TVM call left."""
     handle = c_void_p()
     core.TVMFFIErrorMoveFromRaised(ctypes.byref(handle))
     if not handle.value:

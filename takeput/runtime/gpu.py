@@ -44,7 +44,7 @@ def device_ids(device: str) -> tuple[int, int]:
 
 
 def architecture(device: str) -> str:
-    """As in "sm_90". Raises a RuntimeError that names what is missing."""
+    """Returns the GPU's architecture, such as "sm_90". A RuntimeError names what is missing."""
     (_, number), count, major, minor = device_ids(device), c_int(), c_int(), c_int()
     try:
         _call("cudaGetDeviceCount", byref(count))
@@ -71,7 +71,7 @@ def wants_determinism() -> bool:
 
 @contextmanager
 def on_gpu(device: str, stream: int | None = None) -> Iterator[None]:
-    """Meanwhile, kernels and their memory are ordered on `stream`, by default the caller's."""
+    """Orders the block's kernels and allocations on `stream`, by default the caller's."""
     (_, number), core = device_ids(device), ffi.core
     ours = c_void_p(callers_stream(device) if stream is None else stream)
     their_stream, their_allocator = c_void_p(), c_void_p()
@@ -89,11 +89,11 @@ def on_gpu(device: str, stream: int | None = None) -> Iterator[None]:
 
 @contextmanager
 def _as_current(number: int) -> Iterator[None]:
-    """TVM changes the thread's current GPU, and never changes it back."""
+    """Makes GPU `number` current for the block, and restores the old one, which TVM never does."""
     if (before := _current_device()) == number:
         yield
     elif torch := _torch_on_gpu():
-        with torch.cuda.device(number):  # it goes back without making a context on an unused GPU
+        with torch.cuda.device(number):  # restores without making a context on an unused GPU
             yield
     else:  # CUDA starts on GPU 0, where models run, so `before` has been used
         _call("cudaSetDevice", number)
@@ -104,7 +104,7 @@ def _as_current(number: int) -> Iterator[None]:
 
 
 def new_tensor(shape: Sequence[int], dtype: str) -> ffi.Object | None:
-    """Within `on_gpu`, from the caller's allocator. None if there is none."""
+    """Allocates a tensor with the caller's allocator, or returns None. Use it within `on_gpu`."""
     if not ffi.core.TVMFFIEnvGetDLPackManagedTensorAllocator():
         return None
     lengths, handle = (ctypes.c_int64 * len(shape))(*shape), c_void_p()
@@ -114,7 +114,7 @@ def new_tensor(shape: Sequence[int], dtype: str) -> ffi.Object | None:
 
 
 def copy_bytes(to: int, source: int, size: int, *, then_wait: bool = False) -> None:
-    """Within `on_gpu`, between any two places. A copy to the host needs the wait."""
+    """Copies host or GPU memory. Use it within `on_gpu`. A copy to the host needs `then_wait`."""
     stream = ffi.core.TVMFFIEnvGetStream(CUDA, _current_device()) or 0
     places = c_void_p(to), c_void_p(source)
     _call("cudaMemcpyAsync", *places, c_size_t(size), _INFER_DIRECTION, c_void_p(stream))
@@ -146,7 +146,7 @@ def _torch_on_gpu() -> ModuleType | None:
 
 @cache
 def _allocator(torch: ModuleType | None) -> c_void_p:
-    """For DLPack tensors: PyTorch's from 2.10 on, or else CUDA's own stream-ordered one."""
+    """Returns a DLPack allocator: PyTorch's from 2.10 on, or else CUDA's stream-ordered one."""
     if exchange := torch and getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
         table = ffi.capsule_pointer(exchange, b"dlpack_exchange_api")
         return c_void_p.from_address(table + _ALLOCATOR_OFFSET)

@@ -28,7 +28,7 @@ __all__ = [
 ]
 
 _MAX_OPERANDS, _MAX_RESULTS = 24, 4
-_MAX_RECIPES = 4096  # the kernels behind them are never dropped
+_MAX_RECIPES = 4096  # then all recipes are dropped, but their kernels stay loaded
 
 
 class Recipe(NamedTuple):
@@ -37,10 +37,10 @@ class Recipe(NamedTuple):
     new_large: Callable[[Sequence[int]], object]
     pack: Callable[[float], bytes] | None  # a number as the kernel's 64 bits
     warn: Callable[[], None] | None
-    on_gpu: Callable[[], ExitStack] | None  # is closed after the launch
+    on_gpu: Callable[[], ExitStack] | None  # enters the GPU; closed after the launch
     kernel: Kernel
-    # For operands that need a gradient: a function of them and the result, which it records. In
-    # place it gets no result, and makes the write itself.
+    # Called with the operands and the result when an operand needs a gradient, to record the call.
+    # For an in-place call it gets no result, and makes the write itself.
     autograd: Callable[[Any, Any], Any] | None = None
 
 
@@ -66,7 +66,7 @@ def numbers(
     types: Sequence[int],
     has_words: Sequence[bool],
 ) -> bytes:
-    """A `Numbers` struct."""
+    """Packs the `Numbers` struct of `short_path.c`."""
 
     def padded(values: Sequence[int], length: int) -> list[int]:
         return [*values, *[0] * (length - len(values))]
@@ -81,7 +81,7 @@ def numbers(
 
 
 def remember(recipes: dict[Any, Recipe], recipe: Recipe, *call: object) -> None:
-    """`call` is what `run` will be given, before the recipes."""
+    """Stores `recipe` under the signature of `call`, which is `run`'s arguments but the last."""
     if (key := _signature(*call)) is not None:
         if len(recipes) >= _MAX_RECIPES:
             recipes.clear()
@@ -98,7 +98,7 @@ def remember_autograd(
 def accept_tensors(
     torch: ModuleType, is_eager: Callable[[], bool], mark_written: Callable[[Any], None]
 ) -> None:
-    """`is_eager()` is false while PyTorch must see every operator."""
+    """Enables the short path for tensors. `is_eager()` is false if PyTorch must see each call."""
     tensor = torch.Tensor
     _python.is_eager, _python.is_recording = is_eager, torch.is_grad_enabled
     _python.requires_grad = "requires_grad"
@@ -112,13 +112,13 @@ def accept_tensors(
 
 
 def accept_series(series: type) -> None:
-    """Instances of this class of pandas stand for the NumPy array that they hold."""
-    # The public ways to that array each take longer than a whole small call.
+    """Lets the short path take a pandas Series as the NumPy array that it holds."""
+    # Each public accessor of that array takes longer than a whole small call.
     _python.values, _python.series = "_values", series
 
 
 def _on_error() -> None:
-    """A kernel's complaint about shapes is left to Python, which can name the operands."""
+    """Raises a kernel's error. Shape and type errors are left to Python, which names operands."""
     if not isinstance(error := ffi.pending_error(), ValueError | TypeError):
         raise error
 

@@ -1,8 +1,9 @@
-// What the checks of GPU kernels keep between calls. Kernels look these functions up by name, and
-// do without them where they are missing. Saved models do too, so their meanings must not change.
+// State that the run-time checks of GPU kernels keep between calls. A call's "notes" are the words
+// in which its kernels record a failed check. Kernels look these functions up by name, and work
+// without them if they are missing. Saved models do too, so their meanings must not change.
 //
-// A call that is captured in a CUDA graph cannot wait. It leaves its failure in the GPU's mailbox,
-// and the next call that does wait takes it from there as its own.
+// A call that is captured in a CUDA graph cannot synchronise. It leaves its failure in a per-GPU
+// buffer, the "mailbox", and the next call that does synchronise reports the failure as its own.
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdbool.h>
@@ -54,10 +55,10 @@ static bool is_capturing(void *stream) {
   return CUDA_FUNCTION(cudaStreamIsCapturing)(stream, &status) || status;
 }
 
-// The address of the mailbox if the stream is being captured, or else 0.
+// Returns the address of the mailbox if the stream is being captured, or else 0.
 int64_t takeput_gpu_mailbox(void *unused, void *stream) {
   struct Gpu *gpu = current_gpu();
-  if (!gpu->mailbox) {  // ahead of any capture, which could not allocate it
+  if (!gpu->mailbox) {  // allocate it now, since a capture could not
     pthread_mutex_lock(&lock);
     void *made = gpu->mailbox;
     bool is_ready = made || !(FAILS(cudaMalloc, &made, (size_t)NOTE_BYTES) ||
@@ -71,14 +72,14 @@ int64_t takeput_gpu_mailbox(void *unused, void *stream) {
   return (int64_t)gpu->mailbox;
 }
 
-// Returns 1 if it has started a call's notes as a copy of the mailbox, and 0 if they are to be zeros.
+// Copies the mailbox into a call's notes and returns 1, or returns 0 if they must start as zeros.
 int64_t takeput_gpu_inherit(void *notes, void *stream) {
   struct Gpu *gpu = current_gpu();
   if (!gpu->was_captured || is_capturing(stream)) return 0;
   return FAILS(cudaMemcpyAsync, notes, gpu->mailbox, (size_t)NOTE_BYTES, ON_DEVICE, stream) ? FAILED : 1;
 }
 
-// Sends the notes to the host, once the stream gets here. Returns a receipt, or 0 in a capture.
+// Queues a copy of the notes to the host. Returns a receipt, or 0 in a capture.
 int64_t takeput_gpu_post(void *notes, void *stream) {
   if (is_capturing(stream)) return 0;
   struct Gpu *gpu = current_gpu();
@@ -98,7 +99,7 @@ int64_t takeput_gpu_post(void *notes, void *stream) {
   return (int64_t)receipt;
 }
 
-// `seen` starts with a receipt. Waits for its notes and no longer, puts them there, and returns 1.
+// Takes a receipt in `seen[0]`, waits only for its copy, puts the notes in `seen`, and returns 1.
 int64_t takeput_gpu_collect(int64_t *seen, void *stream) {
   Receipt *receipt = (Receipt *)seen[0];
   if (FAILS(cudaEventSynchronize, receipt->event)) return FAILED;

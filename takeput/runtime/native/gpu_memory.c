@@ -1,7 +1,7 @@
 // GPU memory that is ordered on the caller's stream.
 //
-// Relax's machine pools its storage for the whole process, and would hand a block that one stream
-// is still using to another. Ours takes storage from the calling thread's DLPack allocator.
+// Relax's virtual machine pools its storage for the whole process, and would hand a block that one
+// stream is still using to another. These functions use the calling thread's DLPack allocator.
 #include <stdlib.h>
 
 #include "tvm.h"
@@ -48,7 +48,7 @@ static void delete_tensor(Managed *managed) {
   free(managed);
 }
 
-// A DLPackManagedTensorAllocator, for callers that lend none.
+// A DLPackManagedTensorAllocator, for callers that provide none.
 int takeput_new_gpu_tensor(DLTensor *like, Managed **result, void *context,
                            void (*set_error)(void *context, const char *kind, const char *text)) {
   Managed *managed = malloc(sizeof(Managed) + like->ndim * sizeof(int64_t));
@@ -66,7 +66,7 @@ int takeput_new_gpu_tensor(DLTensor *like, Managed **result, void *context,
   return 0;
 }
 
-// vm.builtin.alloc_storage(machine, shape, device's index, dtype, scope). Ours is a tensor.
+// vm.builtin.alloc_storage(machine, shape, device's index, dtype, scope). Our storage is a tensor.
 int takeput_alloc_storage(void *theirs, Value *arguments, int32_t count, Value *result) {
   if (model_gpu < 0 || arguments[2].bits) return TVMFFIFunctionCall(theirs, arguments, count, result);
   Shape *shape = (Shape *)(arguments[1].bits + OBJECT_HEADER);

@@ -1,6 +1,6 @@
 // A call of a compiled model on plain arrays, without Python in between.
 //
-// Whatever is unusual or wrong is declined, so Python alone converts inputs and words errors.
+// It declines anything unusual or wrong, so only Python converts inputs and writes error messages.
 #include <stdlib.h>
 #include <string.h>
 
@@ -69,7 +69,8 @@ static bool has_shape(const DLTensor *tensor, const int64_t *wanted, int64_t *na
   return true;
 }
 
-// Gives how many inputs it has lent. No reference to them is kept: they are read only in the call.
+// Wraps the inputs as TVM tensors, and returns how many it has wrapped. It takes no reference to
+// them, since they are read only during the call.
 static int lend_inputs(PyObject *plan, const Numbers *numbers, PyObject *inputs, Value *values,
                        bool *has_tensor) {
   const int64_t *spec = numbers->rest + numbers->default_count + numbers->output_count;
@@ -98,7 +99,8 @@ static int lend_inputs(PyObject *plan, const Numbers *numbers, PyObject *inputs,
 
 static void release_owner(PyObject *owner) { TVMFFIObjectDecRef(PyCapsule_GetPointer(owner, NULL)); }
 
-// Takes over `output`. A fresh one becomes the array's memory, and any other is copied.
+// Returns `output` as a NumPy array, and steals the reference. A fresh output becomes the array's
+// memory, and any other is copied.
 static PyObject *as_array(PyObject *plan, const Numbers *numbers, int k, Value output) {
   DLTensor *tensor = (DLTensor *)(output.bits + OBJECT_HEADER);
   PyObject *dtype = PyTuple_GetItem(PyTuple_GetItem(plan, OUTPUT_TYPES), k);
@@ -108,7 +110,7 @@ static PyObject *as_array(PyObject *plan, const Numbers *numbers, int k, Value o
   bool is_shared = bytes && numbers->rest[numbers->default_count + k];
   NewFromDescr new_array = numbers->numpy_functions[NUMPY_NEW_FROM_DESCR];
   int (*set_base)(PyObject *, PyObject *) = numbers->numpy_functions[NUMPY_SET_BASE];
-  Py_IncRef(dtype);  // which the array takes over
+  Py_IncRef(dtype);  // the array steals this reference
   PyObject *array = new_array(PyTuple_GetItem(plan, NDARRAY), dtype, tensor->ndim, tensor->shape, NULL,
                               is_shared ? data : NULL, is_shared ? NUMPY_WRITEABLE : 0, NULL);
   PyObject *owner = array && is_shared ? PyCapsule_New((void *)output.bits, NULL, release_owner) : NULL;
@@ -119,7 +121,7 @@ static PyObject *as_array(PyObject *plan, const Numbers *numbers, int k, Value o
   return NULL;
 }
 
-// Takes over `result`, and adds each tensor in it to `outputs`.
+// Adds each tensor in `result` to `outputs`. Steals the reference to `result`.
 static bool flatten(PyObject *plan, const Numbers *numbers, Value result, bool as_tensors,
                     PyObject *outputs, int *count) {
   if (result.type == ARRAY_OBJECT) {
@@ -138,7 +140,7 @@ static bool flatten(PyObject *plan, const Numbers *numbers, Value result, bool a
   return output && !PyTuple_SetItem(outputs, (*count)++, output);
 }
 
-// Takes over `result`, and gives one output or a tuple of them.
+// Returns one output or a tuple of them. Steals the reference to `result`.
 static PyObject *returned(PyObject *plan, const Numbers *numbers, Value result, bool as_tensors) {
   PyObject *outputs = PyTuple_New(numbers->output_count), *answer = NULL;
   int count = 0;
@@ -150,7 +152,8 @@ static PyObject *returned(PyObject *plan, const Numbers *numbers, Value result, 
   return answer;
 }
 
-// Takes over `all`. The state changes only if the call returns, even where Ctrl-C has come meanwhile.
+// Returns the outputs and commits the new state, unless an error or a Ctrl-C makes the call raise.
+// Steals the reference to `all`.
 static PyObject *committed(PyObject *plan, const Numbers *numbers, Value all, bool as_tensors) {
   Value journal = object_value(numbers->journal), state = item(numbers->array_item, all, 1);
   PyObject *answer = returned(plan, numbers, item(numbers->array_item, all, 0), as_tensors);

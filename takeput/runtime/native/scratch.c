@@ -1,6 +1,6 @@
 // Scratch memory for kernels on the CPU.
 //
-// TVM's own is kept for as long as the calling thread lives, whatever its size. We keep a few
+// TVM keeps its scratch for as long as the calling thread lives, whatever its size. We keep a few
 // blocks for the process, because faulting in fresh pages costs more than a kernel's use of them.
 #define _GNU_SOURCE
 #include <stdatomic.h>
@@ -25,7 +25,7 @@ typedef struct Block {
 
 static _Atomic(Block *) spare[SLOTS];
 static atomic_uint next_slot;
-// A kernel whose allocation fails returns at once, and frees none of its other blocks.
+// The blocks that we must free if an allocation fails: the kernel then returns without doing so.
 static _Thread_local Block *in_use;
 
 // Gives this thread another list of blocks in use, and returns the one that it had.

@@ -1,8 +1,9 @@
 // A call on plain arrays, without Python in between.
 //
-// A call's signature is all that chose its kernel: types, ranks and kinds of stride, but no length
-// or number. Python handles the first call with each signature, and leaves a recipe for the rest.
-// Whatever is unusual or wrong is declined, so Python alone casts operands and words errors.
+// A call's signature is everything that selects its kernel: types, ranks and kinds of stride, but
+// no length or number. Python handles the first call with each signature, and leaves a recipe for
+// the rest. Anything unusual or wrong is declined, so only Python casts operands and writes error
+// messages.
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +13,7 @@
 
 enum { MAX_RANK = 32, MAX_OPERANDS = 24, MAX_RESULTS = 4, MAX_ATTRIBUTES = 8 };
 
-// `short_path.py` fills these three, in this order.
+// `short_path.py` fills `python`, `Numbers` and a recipe, and must list their fields in this order.
 static struct {
   PyObject *ndarray, *tensor, *parameter, *is_eager, *is_recording, *requires_grad, *is_neg;
   PyObject *is_conj, *to_dlpack, *mark_written, *on_error, *takes_points, *wants_determinism;
@@ -37,7 +38,7 @@ typedef struct {
   int32_t device_type, device_id;
   uint32_t torch_type;
   uint8_t ndim, alignment, contiguous, dense_ends;  // a bit for each of the two end axes
-  int64_t depth;  // of points, the length of the last axis
+  int64_t depth;  // the length of the last axis, for an operand that holds coordinates
 } Traits;
 
 typedef struct {
@@ -105,7 +106,7 @@ static bool read_tensor(PyObject *object, Operand *x) {
   return tensor.ndim <= MAX_RANK;
 }
 
-// Whether a tensor's memory holds its values.
+// Whether a tensor is neither a negative nor a conjugate view. Also sets `needs_gradient`.
 static bool is_plain_tensor(PyObject *object, Operand *x) {
   enum { FIRST_FLOAT_CODE = 2, COMPLEX_CODE = 5 };
   int code = x->traits.torch_type & 0xFF;
@@ -115,7 +116,7 @@ static bool is_plain_tensor(PyObject *object, Operand *x) {
   return !ask(python.is_neg, object) && !(code == COMPLEX_CODE && ask(python.is_conj, object));
 }
 
-// The traits that `Launch._layout` and the choice of a word look at.
+// Fills in the traits that `Launch._layout` and the choice of word size depend on.
 static bool classify(Operand *x) {
   Traits *traits = &x->traits;
   int64_t dense = x->itemsize, offsets = (int64_t)x->data | x->itemsize | 8;
@@ -157,7 +158,7 @@ static char *append(char *end, const void *source, size_t bytes) {
   return (char *)memcpy(end, source, bytes) + bytes;
 }
 
-// The key of a call's recipe, from the arguments (operator, operands, attributes, out, flag).
+// Returns the key of a call's recipe, from (operator, operands, attributes, out, deterministic).
 static PyObject *read_call(PyObject *const *arguments, Call *call) {
   PyObject *operands = arguments[1], *attributes = arguments[2], *out = arguments[3];
   int count = call->count = PyTuple_Size(operands), attribute_count = PyTuple_Size(attributes);
@@ -180,7 +181,8 @@ static PyObject *read_call(PyObject *const *arguments, Call *call) {
       x->traits.depth = x->shape[x->traits.ndim - 1];
     end = append(end, &x->traits, x->is_array ? sizeof(Traits) : sizeof x->traits.class);
   }
-  for (int k = 0; k < attribute_count; k++)  // 1, 1.0 and True are equal, but not all are an axis
+  // 1, 1.0 and True compare equal, but not all are valid as an axis.
+  for (int k = 0; k < attribute_count; k++)
     end = append(end, &PyTuple_GetItem(attributes, k)->type, sizeof(void *));
   *end++ = call->has_out && is_same_view(call->operands, &call->operands[count]);
   *end++ = call->operands->traits.device_type > CPU && ask(python.wants_determinism, NULL);
@@ -231,7 +233,7 @@ static bool can_write_out(const Call *call, bool in_place) {
   return out->is_writable && !may_overlap_itself(out);
 }
 
-// Lends `x` to a kernel as elements of `type`, with `words` of them for each of its own.
+// Describes `x` to a kernel as an array of `type`, with `words` of those for each element.
 static bool lend(Operand *x, uint32_t type, int64_t words, Value *value) {
   static int64_t nothing;
   int ndim = x->traits.ndim;
@@ -272,12 +274,12 @@ static bool result_lengths(const Numbers *numbers, int64_t *given, int64_t count
 }
 
 static PyObject *new_array(PyObject *type, int rank, int64_t *shape, bool in_fortran_order) {
-  Py_IncRef(type);  // the array takes it over
+  Py_IncRef(type);  // the array steals this reference
   NewFromDescr from_type = python.numpy_functions[NUMPY_NEW_FROM_DESCR];
   return from_type(python.ndarray, type, rank, shape, NULL, NULL, in_fortran_order, NULL);
 }
 
-// The kernel for such a result takes strides even where the lengths need none.
+// The kernel for a result in Fortran order expects strides, even if the result is C-contiguous.
 static void give_fortran_strides(Operand *x) {
   x->traits.contiguous = false;
   for (int axis = 0; axis < x->traits.ndim; axis++)
@@ -303,7 +305,8 @@ static PyObject *new_result(PyObject *recipe, const Numbers *numbers, const Call
   return result;
 }
 
-// Fills `values` with the operands and `results` with their arrays. Gives the number of values.
+// Fills `values` with the kernel's arguments and `results` with new arrays. Returns the number of
+// values, or 0 to decline the call.
 static int prepare(PyObject *recipe, PyObject *operands, Call *call, Value *values,
                    PyObject **results) {
   const Numbers *numbers = (void *)PyBytes_AsString(PyTuple_GetItem(recipe, NUMBERS));
@@ -345,7 +348,7 @@ static int prepare(PyObject *recipe, PyObject *operands, Call *call, Value *valu
   return value_count;
 }
 
-// Gives None for a call that Python must take over, and NULL for an exception.
+// Returns None for a call that Python must take over, or NULL for an exception such as a Ctrl-C.
 static PyObject *declined(void) {
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
   PyErr_Clear();
@@ -411,7 +414,7 @@ static PyObject *follow_tracked(PyObject *recipe, PyObject *operands, PyObject *
   return tracked;
 }
 
-// A list of nothing but ints, or of nothing but floats, as NumPy would convert it. Otherwise NULL.
+// Converts a list of only ints or only floats to an array, as NumPy would. Otherwise returns NULL.
 static PyObject *array_of_list(PyObject *list) {
   int64_t length = PyList_Size(list);
   PyObject *class = length ? PyList_GetItem(list, 0)->type : NULL;
@@ -429,7 +432,8 @@ static PyObject *array_of_list(PyObject *list) {
   return misfit ? NULL : array;
 }
 
-// The operands with an array for each list and Series. NULL where none is one, or one is unusual.
+// Returns the operands with each list and Series as an array. Returns NULL if there are none, or if
+// one cannot be converted.
 static PyObject *with_arrays(PyObject *operands) {
   ptrdiff_t count = PyTuple_Size(operands);
   PyObject *converted = count > 0 ? PyTuple_New(count) : NULL;

@@ -25,7 +25,7 @@ typedef struct {
 typedef int (*Task)(int number, Group *group, void *closure);
 typedef void (*OpenMP)(void (*body)(void *), void *data, unsigned team_size, unsigned flags);
 
-static _Thread_local OpenMP openmp;  // GOMP_parallel, where its team works in place of our workers
+static _Thread_local OpenMP openmp;  // GOMP_parallel, if OpenMP's team replaces our workers
 static int thread_count = 1, workers_started;
 static atomic_int in_use, unclaimed, unfinished, sleepers;
 static _Atomic(void *) first_error;
@@ -58,7 +58,7 @@ static void join_in(void *unused) { run_unclaimed_tasks(); }
 static void *work(void *unused) {
   for (;;) {
     run_unclaimed_tasks();
-    // By the clock: on a busy machine, each yield can last a whole time slice.
+    // Bound the spin by time and not by count: on a busy machine, a yield can last a time slice.
     int64_t bedtime = nanoseconds() + AWAKE_NANOSECONDS;
     while (!unclaimed && nanoseconds() < bedtime) sched_yield();
     sleepers++;
@@ -90,7 +90,8 @@ static int run_tasks(Task task, void *closure) {
   job.closure = closure;
   unfinished = job.group.task_count = thread_count;
   unclaimed = thread_count;
-  if (openmp) openmp(join_in, NULL, 0, 0);  // the usual team: another size would restart threads
+  // The default team size, since another would restart threads.
+  if (openmp) openmp(join_in, NULL, 0, 0);
   else if (sleepers) syscall(SYS_futex, &unclaimed, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
   run_unclaimed_tasks();
   while (unfinished) sched_yield();
