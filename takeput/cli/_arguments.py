@@ -13,7 +13,7 @@ _TARGET_HELP = 'llvm (this CPU), cuda, or JSON such as \'{"kind": "llvm", "mcpu"
 
 
 class _Default(str):
-    """Tells a value that was not given from the same one that was."""
+    """Marks an option's default, to distinguish it from the same value given explicitly."""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     options.target_given = not isinstance(getattr(options, "target", None), _Default)
-    # After parsing, so that neither --help nor the cache waits for TVM.
+    # Import after parsing, so that neither --help nor `takeput cache` waits for TVM to load.
     commands = import_module("._cache" if options.command == "cache" else "._commands", __package__)
     verbose = getattr(options, "verbose", False)
     try:

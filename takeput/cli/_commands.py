@@ -1,4 +1,4 @@
-"""The commands on models. Those on a compiled one import no compiler."""
+"""The commands that work on models. For a compiled model they do not import the compiler."""
 
 import logging
 import zipfile
@@ -33,7 +33,7 @@ def run(options: Namespace) -> None:
     result = model(**inputs)
     outputs = result if isinstance(result, tuple) else (result,)
     names = _distinct(model.output_names or [f"output_{k}" for k in range(len(outputs))])
-    # Not np.savez, for which an output called "file" is its own argument.
+    # np.savez would take an output called "file" as its own argument.
     with models.draft_of(options.output, ".npz") as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in zip(names, outputs, strict=True):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -89,7 +89,7 @@ def _is_compiled(options: Namespace) -> bool:
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
-    """An .npz file holds one array for each name, so a repeated one gains underscores."""
+    """Returns unique names for an .npz file, by appending underscores to repeated ones."""
     found: dict[str, None] = {}
     given = set(names)
     for name in names:

@@ -9,12 +9,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from typing import TextIO
 
-_PATIENCE = 10.0  # seconds, after which steps are written to a file too
+_PATIENCE = 10.0  # from then on, steps are logged even if stderr is not a terminal
 
 
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
-    """Shows each step on a terminal, and late ones anywhere. Libraries speak only if `verbose`."""
+    """Logs each step to stderr, and silences other libraries' output unless `verbose`.
+
+    Without a terminal or `verbose`, only the steps after `_PATIENCE` are logged.
+    """
     log = logging.getLogger("takeput.compile")
     with ExitStack() as stack:
         stream = sys.stderr if verbose else stack.enter_context(_libraries_silenced())
@@ -31,7 +34,10 @@ def reporting(verbose: bool) -> Iterator[None]:
 
 @contextmanager
 def _libraries_silenced() -> Iterator[TextIO]:
-    """Yields a stream that is still heard. TVM logs from C++, so descriptor 2 is silenced too."""
+    """Silences stderr, and yields a stream to the real one.
+
+    TVM logs from C++, so file descriptor 2 is redirected too.
+    """
     with open(os.dup(2), "w") as real, open(os.devnull, "w") as null:
         heard = real if sys.stderr is sys.__stderr__ else sys.stderr
         os.dup2(null.fileno(), 2)

@@ -1,4 +1,4 @@
-"""From a model in any of its forms to a CompiledModel."""
+"""Compiles a model, given in any supported form, to a CompiledModel."""
 
 import logging
 import math
@@ -59,11 +59,11 @@ def compile(
     _log.info("generating code for %d functions", len(scheduled.module.functions))
     weights, on_cpu = _weights(scheduled.module), scheduled.manifest.device == "cpu"
     large = [x for x, size in weights.items() if size >= LEAST_WEIGHT_BYTES and on_cpu]
-    executable = link(_listing(scheduled.module, WEIGHTS, large), target)
+    executable = link(_with_constant_getter(scheduled.module, WEIGHTS, large), target)
     weight_bytes = sum(weights.values())
 
     def export(name: str) -> None:
-        """Its object files go beside the draft, so that a killed save leaves them nowhere else."""
+        """Writes the library, with its object files beside it and nowhere else, even if killed."""
         require_room(folder := Path(name).parent, weight_bytes)
         executable.export_library(name, workspace_dir=str(folder))
 
@@ -113,7 +113,7 @@ def _imported(source: Any, check_indices: bool) -> tvm.IRModule:
     if framework == "onnx":
         return frontend.from_onnx(source, overridable=True)
     if framework == "torch":
-        # Unchecked, a strict index that is negative would read before the array.
+        # Without the check, a negative index in strict mode would read before the array.
         return frontend.from_torch(source, strict=check_indices)
     if "main" not in source or not isinstance(source["main"], relax.Function):
         raise ValueError("compile: the module has no Relax function called main")
@@ -125,11 +125,11 @@ def _with_defaults(module: tvm.IRModule) -> tvm.IRModule:
         return module
     module = module.clone()
     module["main"] = main.without_attr(DEFAULTS)
-    return _listing(module, "defaults", main.attrs[DEFAULTS])
+    return _with_constant_getter(module, "defaults", main.attrs[DEFAULTS])
 
 
-def _listing(module: tvm.IRModule, name: str, tensors: Sequence[Any]) -> tvm.IRModule:
-    """`module` with a function that gives these constants, if there are any."""
+def _with_constant_getter(module: tvm.IRModule, name: str, tensors: Sequence[Any]) -> tvm.IRModule:
+    """Returns `module` with a function `name` that returns `tensors`, if there are any."""
     if not tensors:
         return module
     builder = relax.BlockBuilder(module)

@@ -12,17 +12,20 @@ import numpy as np
 
 from ..runtime import ffi
 
-WEIGHTS = "takeput_weights"  # the function of a graph that gives its large constants
+WEIGHTS = "takeput_weights"  # the name of the graph function that returns its large constants
 LEAST_WEIGHT_BYTES = 64 << 10
-# TVM writes a tensor as this mark, a reserved word, its device, its rank, its type, its lengths,
-# the number of its bytes, and then those.
+# TVM serialises a tensor as this magic number, a reserved word, the device, rank, type, shape and
+# byte count, and then the data.
 _MARK = struct.pack("<QQ", 0xDD5E40F096B4A13F, 0)
 _RANK, _SIZE = struct.Struct("<24xI4x"), struct.Struct("<Q")
 _COMPARED_BYTES = 1 << 16
 
 
 class Contents:
-    """TVM has copied the weights out, so their pages are given back, and filled in on saving."""
+    """A loaded library's bytes, kept so that the model can be saved again.
+
+    TVM has its own copy of the weights, so their pages here are freed, and `write` uses that copy.
+    """
 
     def __init__(self, library: mmap.mmap, weights: Callable[[], Sequence[ffi.Object]]) -> None:
         self._library, self._holes = library, dict[int, ffi.Object]()
@@ -52,7 +55,7 @@ class Contents:
 
 
 def _tensors_in(library: mmap.mmap) -> Iterator[tuple[int, int]]:
-    """Where the elements of each start, and how many bytes they have."""
+    """Yields the offset and the size in bytes of each serialised tensor's data."""
     end = 0
     with suppress(struct.error):
         while (mark := library.find(_MARK, end)) >= 0:

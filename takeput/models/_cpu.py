@@ -2,7 +2,7 @@
 
 from schedules.machine import ARCHITECTURE, cpu_features
 
-# A manifest holds LLVM's names. Those of format 1 may hold Linux's.
+# A manifest holds LLVM's names of CPU features, but one in format 1 may hold Linux's.
 _LLVM_NAMES = {
     "abm": "lzcnt",
     "bmi1": "bmi",

@@ -19,7 +19,7 @@ from ._manifest import KernelUse, Manifest, TensorSpec
 def manifest_of(
     scheduled: tvm.IRModule, declared: Mapping[str, Any], target: tvm.target.Target
 ) -> Manifest:
-    """`declared` are the attributes that the importer gave to `main`."""
+    """Builds the manifest. `declared` holds the attributes that the importer gave to `main`."""
     main, kept = scheduled["main"], len(declared.get(STATE, ()))
     params = list(main.params)[: -1 if kept else None]  # with state, the last is the journal
     for param in params:
@@ -82,7 +82,7 @@ class _Results:
         return node
 
     def leaves(self, node: Any) -> Iterator[tuple[Any, bool]]:
-        """The type of each result, and whether a kernel makes it anew for the caller alone."""
+        """Yields each result's type, and whether it is a new tensor that nothing else aliases."""
         value = self.value(node)
         if isinstance(value, relax.Tuple):
             for field in value.fields:
@@ -99,7 +99,7 @@ class _Results:
 
 
 def _owner(call: Any) -> Any:
-    """The tensor in whose memory a view or a write in place gives its result, or None."""
+    """Returns the tensor that a view or an in-place write aliases, or None for other calls."""
     if is_call(call, "relax.call_tir_inplace"):
         (position,) = cast(Any, call).attrs.inplace_indices[:1]
         return call.args[1].fields[int(position)]

@@ -1,4 +1,4 @@
-"""Writing a file so that, whatever fails, an existing one stays whole and no draft stays behind."""
+"""Writes files atomically: a failure leaves an existing file intact, and no draft behind."""
 
 import fcntl
 import os
@@ -13,7 +13,7 @@ _PREFIX = ".takeput-"
 
 @contextmanager
 def draft_of(path: Path, suffix: str) -> Iterator[Path]:
-    """A name to write to, whose contents `path` gets if the block succeeds.
+    """Yields a temporary path, whose contents replace those of `path` if the block succeeds.
 
     A link is followed, a file keeps its mode, and a pipe or a device is written into.
     """
@@ -44,7 +44,10 @@ def draft_of(path: Path, suffix: str) -> Iterator[Path]:
 
 
 def _remove_abandoned_drafts(parent: Path) -> None:
-    """A save locks its folder before it makes a draft, so a draft with a free lock was killed."""
+    """Removes the drafts of saves that were killed.
+
+    A save locks its folder before it makes a draft, so a draft with a free lock is abandoned.
+    """
     for folder in parent.glob(f"{_PREFIX}*"):
         with suppress(OSError):  # the lock is held, or the folder has just gone
             is_own = not folder.is_symlink() and folder.stat().st_uid == os.geteuid()

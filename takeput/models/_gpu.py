@@ -1,4 +1,4 @@
-"""A model on a GPU: the right code for it, and calls that are ordered on the caller's stream."""
+"""Runs a model on a GPU: checks the architecture, and orders calls on the caller's stream."""
 
 import ctypes
 import sys
@@ -21,7 +21,7 @@ T = TypeVar("T")
 def refuse_unless_able(manifest: Manifest) -> None:
     found, needed = gpu.architecture(DEVICE), manifest.gpu_architecture or "sm_0"
     number = needed.removeprefix("sm_").rstrip("af")
-    is_exact = not needed.endswith(number)  # as sm_90a is, which later GPUs do not run
+    is_exact = not needed.endswith(number)  # such as sm_90a, which later GPUs do not run
     have, need = int(found.removeprefix("sm_")), int(number)
     if have < need or (is_exact and have != need):
         raise RuntimeError(
@@ -30,7 +30,10 @@ def refuse_unless_able(manifest: Manifest) -> None:
 
 
 def loading(load: Callable[[], T]) -> T:
-    """A file that was written without a GPU holds CUDA C, which TVM compiles as it loads it."""
+    """Returns `load()`, and imports the compiler if the file needs it.
+
+    A file that was written without a GPU holds CUDA C, which TVM compiles as it loads it.
+    """
     if "tvm" not in sys.modules:
         try:
             return load()
@@ -43,9 +46,9 @@ def loading(load: Callable[[], T]) -> T:
 
 @contextmanager
 def starting() -> Iterator[None]:
-    """A machine that starts meanwhile takes its storage as `native/gpu_memory.c` says.
+    """Makes a virtual machine that starts in this block allocate through `native/gpu_memory.c`.
 
-    Without a C compiler it takes it from cudaMalloc, which is right but waits at every turn.
+    Without a C compiler it uses cudaMalloc, which is correct but synchronises every time.
     """
     names = list(_STORAGE) if native() else []
     for name in names:
@@ -54,7 +57,7 @@ def starting() -> Iterator[None]:
         yield
     finally:
         for name in names:
-            ffi.set_global_function(name, ffi.global_function(name))  # which remembers TVM's
+            ffi.set_global_function(name, ffi.global_function(name))  # cached, so this is TVM's own
     gpu.wait(0)  # for the weights, which TVM uploads on the default stream
 
 
@@ -65,7 +68,7 @@ def _replacement(name: str) -> ffi.Object:
 
 
 class Calls:
-    """The calls of one model, which come one at a time."""
+    """Orders one model's calls on CUDA streams. The calls come one at a time."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -74,7 +77,7 @@ class Calls:
     @contextmanager
     def one(self) -> Iterator[None]:
         stream, library = gpu.callers_stream(DEVICE), native()
-        # The caller cannot see the state, and so cannot be asked to order its streams for it.
+        # The caller cannot see the model's state, so we synchronise when the stream changes.
         moves_state = bool(self._manifest.state) and self._last_stream not in (None, stream)
         with gpu.on_gpu(DEVICE, stream):
             if moves_state:
@@ -96,7 +99,7 @@ class Calls:
             gpu.wait(self._last_stream)
 
     def ordered(self, main: Callable[..., Any]) -> Callable[..., Any]:
-        """A graph in format 1 reads its lengths on the default stream, so it must run there."""
+        """Wraps a format 1 graph to run on the default stream, where it reads its lengths."""
 
         def on_default_stream(*arguments: Any) -> Any:
             self.settle()

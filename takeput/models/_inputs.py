@@ -12,7 +12,7 @@ from ._manifest import Manifest, TensorSpec
 def matched(
     manifest: Manifest, arrays: Sequence[Any], named: Mapping[str, Any]
 ) -> dict[str, Array]:
-    """Each input that is given, in the model's order."""
+    """Returns the given inputs by name, checked and in the model's order."""
     names = [spec.name for spec in manifest.inputs]
     specs = {spec.name: spec for spec in (*manifest.inputs, *manifest.optional_inputs)}
     expected = f"the model's inputs are {', '.join(names) or 'none'}"

@@ -32,7 +32,7 @@ class Trailer(NamedTuple):
 
 
 def write(path: Path, manifest: Manifest, export: Any) -> None:
-    """`export(name)` writes the library. Whatever fails, an existing file stays whole."""
+    """Saves a model atomically. `export(name)` must write its library."""
     with draft_of(path, ".so") as draft:
         export(str(draft))
         fields = manifest.as_json()
@@ -72,7 +72,7 @@ def read_trailer(path: Path) -> Trailer:
 
 
 def open_library(path: Path, trailer: Trailer) -> tuple[ffi.Object, mmap.mmap]:
-    """The module and its bytes, from a private copy: the file may be overwritten while it runs."""
+    """Returns the module and its bytes, from a private copy since the file may be overwritten."""
     length = trailer.length
     with open(os.memfd_create("takeput-model"), "rb+") as copy, path.open("rb") as file:
         while (left := length - copy.tell()) and os.sendfile(
@@ -86,7 +86,7 @@ def open_library(path: Path, trailer: Trailer) -> tuple[ffi.Object, mmap.mmap]:
             library, trailer.manifest_text
         ):
             raise ValueError(f"{path} is damaged: its contents do not match its checksum")
-        # The loader would hand back an earlier library of the same name.
+        # Use a fresh path: for a known one, the dynamic loader returns the earlier library.
         with tempfile.TemporaryDirectory() as folder:
             link = Path(folder, "model.so")
             link.symlink_to(f"/proc/self/fd/{copy.fileno()}")

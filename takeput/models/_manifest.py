@@ -1,4 +1,4 @@
-"""What a compiled model says about itself."""
+"""A compiled model's metadata: its signature, and the hardware that it needs."""
 
 import re
 from collections.abc import Mapping
@@ -9,8 +9,9 @@ FORMAT_VERSION = 3
 
 
 class TensorSpec(NamedTuple):
-    """A length is a number, a name that equal lengths share, or None where only a call tells.
+    """The name, type and shape of a model's input, output or state.
 
+    A length is a number, a name that equal lengths share, or None if it is known only at run time.
     The type and the shape are None where the model does not record them.
     """
 
@@ -43,7 +44,7 @@ class Manifest:
     optional_inputs: tuple[TensorSpec, ...] = ()
     state: tuple[TensorSpec, ...] = ()
     indexing_kernels: tuple[KernelUse, ...] = ()
-    gpu_architecture: str | None = None  # the oldest that runs it
+    gpu_architecture: str | None = None  # the oldest architecture that runs the model
 
     def as_json(self) -> dict[str, Any]:
         def plain(value: Any) -> Any:
@@ -55,7 +56,7 @@ class Manifest:
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Manifest":
-        """Raises TypeError or KeyError for a damaged one."""
+        """Parses a stored manifest. Raises TypeError or KeyError if it is damaged."""
         read = {name: _READERS.get(name, _same)(value) for name, value in stored.items()}
         unnamed = (TensorSpec(f"output_{k}", None, None) for k in range(len(read["fresh_outputs"])))
         manifest = Manifest(**{"outputs": tuple(unnamed), **read})

@@ -33,7 +33,7 @@ class CompiledModel:
         self._manifest, self._module, self._export = manifest, module, export
         self._running = threading.Lock()  # a virtual machine runs one call at a time
         self._on_gpu = _gpu.Calls(manifest)
-        self._short: ShortCall | None = None  # is made by the first call
+        self._short: ShortCall | None = None  # set by the first call
         _models.add(self)
 
     def __del__(self) -> None:
@@ -44,10 +44,12 @@ class CompiledModel:
 
     @property
     def manifest(self) -> Manifest:
+        """The model's metadata: its signature, its indexing kernels and the hardware it needs."""
         return self._manifest
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The name, type and shape of each required input, in order."""
         return self._manifest.inputs
 
     @property
@@ -57,18 +59,21 @@ class CompiledModel:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The name, type and shape of each output, in order."""
         return self._manifest.outputs
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """The names of the required inputs, in order."""
         return tuple(spec.name for spec in self.inputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
+        """The names of the outputs, in order."""
         return tuple(spec.name for spec in self.outputs)
 
     def reset(self) -> None:
-        """Buffers that the model writes go back to their first values."""
+        """Restore the buffers that the model writes to their initial values."""
         with self._running:
             self._on_gpu.settle()
             self._short = None
@@ -89,7 +94,7 @@ class CompiledModel:
         return self._call(arrays, named)
 
     def _in_order(self, arrays: tuple[Any, ...], named: Mapping[str, Any]) -> Any:
-        """The inputs by position, or None unless the names are those of the remaining ones."""
+        """Returns the inputs by position, or None unless `named` has just the remaining ones."""
         rest = [spec.name for spec in self._manifest.inputs[len(arrays) :]]
         return (*arrays, *map(named.get, rest)) if named.keys() == set(rest) else None
 
@@ -146,7 +151,7 @@ class CompiledModel:
 
 
 def _device_for(manifest: Manifest) -> str:
-    """Raises unless this machine can run the model."""
+    """Returns the model's device. Raises unless this machine can run the model."""
     _cpu.refuse_unless_able(manifest.architecture, manifest.cpu_features)
     if manifest.device == "cpu":
         return "cpu"
@@ -155,7 +160,7 @@ def _device_for(manifest: Manifest) -> str:
 
 
 def _restart_busy_models() -> None:
-    """In a forked child, a call that another thread was making will never end."""
+    """In a forked child, restarts each model that was in a call, since that call will never end."""
     for member in vars(CompiledModel).values():
         if hasattr(member, "lock"):  # a cached_property has one before Python 3.12
             member.lock = threading.RLock()
@@ -193,7 +198,7 @@ def load(path: str | os.PathLike[str], *, verify_checksum: bool = True) -> Compi
 
 
 def _weights_of(module: ffi.Object) -> Sequence[ffi.Object]:
-    """A file of format 1 or 2 lists none."""
+    """Returns the model's large constants. A file of format 1 or 2 lists none."""
     if not module.function("has_function")(WEIGHTS):
         return ()
     return list(start(module, "cpu").function(WEIGHTS)().items())

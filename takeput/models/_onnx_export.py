@@ -10,7 +10,7 @@ from topi.spec import Checks, Tensor, check_integer, parts_of, place
 from ._extras import needing
 
 _OPSET, _IR_VERSION = 18, 8
-_FAR = 2**62  # past any axis, yet not int64's maximum, which ONNX Runtime treats specially
+_MAX_BOUND = 2**62  # past any axis, yet not int64's maximum, which ONNX Runtime treats specially
 
 
 def index_to_onnx(shape: Sequence[int | str], dtype: Any, key: Any) -> Any:
@@ -49,7 +49,7 @@ def index_to_onnx(shape: Sequence[int | str], dtype: Any, key: Any) -> Any:
             result.append(1)
         elif isinstance(part, int):
             check_integer(check, part, axis, lengths[axis])
-            bounds.append((part, part + 1 or _FAR, axis, 1))
+            bounds.append((part, part + 1 or _MAX_BOUND, axis, 1))
             squeezed.append(axis)
         elif isinstance(part, Tensor):
             for extreme in (arrays[0].min(), arrays[0].max()) if arrays[0].size else ():
@@ -75,18 +75,18 @@ def index_to_onnx(shape: Sequence[int | str], dtype: Any, key: Any) -> Any:
 def _slice_bounds(
     check: Checks, part: slice, length: int | str
 ) -> tuple[int, int, int, int | None]:
-    """ONNX's start, end and step for a slice, and its count where that is known."""
-    step = max(-_FAR, min(part.step or 1, _FAR))
+    """Returns ONNX's start, end and step for a slice, and its length if that is known."""
+    step = max(-_MAX_BOUND, min(part.step or 1, _MAX_BOUND))
     if isinstance(length, int):
         taken = range(*part.indices(length))
         return (
-            (taken.start, taken.stop if taken.stop >= 0 else -_FAR, step, len(taken))
+            (taken.start, taken.stop if taken.stop >= 0 else -_MAX_BOUND, step, len(taken))
             if taken
             else (0, 0, 1, 0)
         )
-    first, last = (0, _FAR) if step > 0 else (-1, -_FAR)
+    first, last = (0, _MAX_BOUND) if step > 0 else (-1, -_MAX_BOUND)
     start, end = (
-        default if bound is None else max(-_FAR, min(bound, _FAR))
+        default if bound is None else max(-_MAX_BOUND, min(bound, _MAX_BOUND))
         for bound, default in ((part.start, first), (part.stop, last))
     )
     if step < 0 and start < 0 and start <= end < 0:

@@ -12,7 +12,7 @@ import numpy as np
 from ..runtime import ffi, native
 from ._manifest import Manifest
 
-ShortCall = Callable[[tuple[Any, ...]], Any]  # gives None for a call that Python must make
+ShortCall = Callable[[tuple[Any, ...]], Any]  # returns None if Python must make the call
 _CONTAINERS = (
     "ArraySize",
     "ArrayGetItem",
@@ -28,7 +28,10 @@ _ANY_LENGTH, _FIRST_NAME = -1, -2
 def short_call(
     manifest: Manifest, main: Any, defaults: Sequence[ffi.Object], journal: ffi.Object | None
 ) -> ShortCall | None:
-    """None without a C compiler, or for a model with a type or a rank that C does not serve."""
+    """Returns a function that calls the model from C.
+
+    Returns None without a C compiler, or if a type is unsupported or a rank is unknown.
+    """
     specs = (*manifest.inputs, *manifest.outputs)
     if not (library := native()):
         return None

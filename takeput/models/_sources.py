@@ -11,7 +11,7 @@ SOURCE_SUFFIXES = (".onnx", ".pt2")
 
 
 def opened(model: Any) -> Any:
-    """The model in a file, or else `model` itself."""
+    """Loads `model` if it is a path, and otherwise returns it unchanged."""
     if not isinstance(model, str | os.PathLike):
         return model
     path = Path(model)
@@ -22,14 +22,14 @@ def opened(model: Any) -> Any:
     load = needing("onnx").load if path.suffix == ".onnx" else needing("torch").export.load
     try:
         return load(str(path))
-    except Exception as error:  # each library has many kinds for a damaged file
+    except Exception as error:  # each library raises many types of error for a damaged file
         raise ValueError(
             f"cannot read {path}, which may be truncated or incomplete: {error}"
         ) from error
 
 
 def framework_of(model: Any) -> Literal["tvm", "onnx", "torch"]:
-    """Tells without importing any of them."""
+    """Returns the framework that `model` belongs to, without importing any framework."""
     if isinstance(model, getattr(sys.modules.get("tvm"), "IRModule", ())):
         return "tvm"
     if isinstance(model, getattr(sys.modules.get("onnx"), "ModelProto", ())):

@@ -9,9 +9,10 @@ from ._tensors import copy_of
 
 
 class State:
-    """Kernels write to `tensors` in place, and first note in the journal what they overwrite.
+    """A model's mutable tensors, with an undo journal that rolls back a failed call.
 
-    The journal's first item is the array of those tensors, so one change of it ends a call.
+    Kernels write to `tensors` in place, after logging the old values in the journal. Its first item
+    is the array of those tensors, so a single update of the journal commits a call.
     """
 
     def __init__(self, machine: ffi.Object, device: str) -> None:
@@ -24,8 +25,8 @@ class State:
 
     @contextmanager
     def changing(self, machine: ffi.Object) -> Iterator[ffi.Object]:
-        """The journal of one call, which must `commit` if its changes are to stay."""
-        self._undo(machine)  # of a short call that failed, or one that a fork has cut short
+        """Yields the journal for one call. Its changes are undone unless it calls `commit`."""
+        self._undo(machine)  # left by a failed short call, or by a call that a fork cut short
         try:
             yield self.journal
         finally:

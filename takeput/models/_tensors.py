@@ -1,4 +1,4 @@
-"""A model's inputs and outputs, between the caller's arrays and TVM's tensors."""
+"""Converts a model's inputs and outputs between the caller's arrays and TVM's tensors."""
 
 import ctypes
 import sys
@@ -16,14 +16,14 @@ from ..runtime import device_ids, ffi, gpu
 
 _GPU_ALIGNMENT = 64  # what dlight's kernels assume
 _VERSIONED_HEADER = 32  # the bytes of a DLManagedTensorVersioned before its DLTensor
-# What a capsule is renamed to once it is consumed. It keeps a pointer to these bytes.
+# The name that a capsule gets once it is consumed. The capsule keeps a pointer to these bytes.
 _USED = {b"dltensor": b"used_dltensor", b"dltensor_versioned": b"used_dltensor_versioned"}
 _rename_capsule = ffi.python_function("PyCapsule_SetName", ctypes.c_int, py_object, c_char_p)
 _new_capsule = ffi.python_function("PyCapsule_New", py_object, c_void_p, c_char_p, c_void_p)
 
 
 def to_tvm(array: Any, device: str) -> ffi.Object:
-    """Shares the array's memory where it can."""
+    """Returns `array` as a TVM tensor on `device`, sharing its memory where possible."""
     holder = holder_of(array)
     place, dtype = holder.device(array), holder.dtype_name(array)
     if place not in ("cpu", device):
@@ -39,7 +39,8 @@ def to_tvm(array: Any, device: str) -> ffi.Object:
         return _borrowed(array, dtype) if holder is NUMPY else _borrowed_tensor(array)
     tensor = _empty(array.shape, dtype, device)
     if size:
-        is_read_later = holder is not NUMPY and array.is_pinned()  # CUDA stages any other at once
+        # CUDA copies unpinned memory to a staging buffer at once, but reads pinned memory later.
+        is_read_later = holder is not NUMPY and array.is_pinned()
         gpu.copy_bytes(tensor.tensor().data, holder.address(array), size, then_wait=is_read_later)
     return tensor
 
@@ -71,7 +72,10 @@ def _empty(shape: Sequence[int], dtype: str, device: str) -> ffi.Object:
 
 
 def to_caller(output: Any, fresh: bool, like: Any) -> Any:
-    """A tensor on the device of `like`, or else a NumPy array. Only a fresh one is shared."""
+    """Returns `output` as a tensor on the device of `like`, or as a NumPy array if that is None.
+
+    Only a `fresh` output can share its memory with the result. Any other is copied.
+    """
     if not isinstance(output, ffi.Object) or output.type != ffi.TENSOR:
         return np.array(output.items() if isinstance(output, ffi.Object) else output)
     found = output.tensor()

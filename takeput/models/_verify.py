@@ -14,7 +14,7 @@ from ._sources import framework_of
 
 Inputs = Mapping[str, np.ndarray]
 Runtime = Callable[[Inputs], Sequence[Any]]
-# Of an element's own size, and half of this of the size of the smaller elements beside it.
+# Relative tolerances. The absolute one is half of this, times the lower quartile of magnitudes.
 _TOLERANCE = {"float16": 3e-2, "bfloat16": 1e-1, "float32": 1e-3, "float64": 1e-7}
 
 
@@ -52,7 +52,7 @@ def _difference(ours: np.ndarray, theirs: np.ndarray) -> str:
     if tolerance := _TOLERANCE.get(str(theirs.dtype)):
         ours, theirs = ours.astype(float), theirs.astype(float)
         sizes = np.abs(theirs[np.isfinite(theirs) & (theirs != 0)])
-        # The lower quartile: a mask may have filled most of a result with -1e30.
+        # Use the lower quartile, since a mask may have filled most of a result with -1e30.
         floor = tolerance / 2 * (np.quantile(sizes, 0.25, method="lower") if sizes.size else 1e-3)
         differs = ~np.isclose(ours, theirs, tolerance, floor, equal_nan=True)
     if not differs.any():

@@ -11,7 +11,7 @@ from ..arrays import as_indices, holder_of, run
 
 
 class Batch(NamedTuple):
-    """The first three have an entry for each id, as `spec.table_rows` gives them."""
+    """One call's bags. The first three fields, from `spec.table_rows`, have an entry per id."""
 
     shards: torch.Tensor
     rows: torch.Tensor
@@ -32,7 +32,7 @@ def located(
     layout: torch.Tensor,
     table: torch.Tensor,
 ) -> Batch:
-    """Raises for anything that a later step would trip over."""
+    """Checks a call's arguments, and returns a `Batch` with the shard and row of each id."""
     indices, offsets = (
         _vector(name, x, table) for name, x in (("indices", indices), ("offsets", offsets))
     )

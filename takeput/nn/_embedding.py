@@ -11,11 +11,11 @@ _INDEX_TYPES = (torch.int64, torch.int32)
 
 
 class _BadMember(IndexError, RuntimeError):
-    """PyTorch's bags raise one or the other, by the path that they take."""
+    """A bad index. PyTorch's bags raise either base class, depending on the code path."""
 
 
 class _BadOffsets(ValueError, RuntimeError):
-    """Our operator raises the first, and PyTorch's the second."""
+    """Bad offsets. Our operator raises ValueError for them, and PyTorch's RuntimeError."""
 
 
 class Embedding(torch.nn.Embedding):
@@ -103,13 +103,13 @@ def _check_bags(input: torch.Tensor, offsets: torch.Tensor | None) -> None:
         _check_indices("input", input)
     if offsets is not None:
         _check_indices("offsets", offsets)
-        # As PyTorch, which does not wait for a GPU for this.
+        # Like PyTorch, skip this check on a GPU, where it would synchronise.
         if offsets.is_cpu and not torch.compiler.is_compiling() and len(offsets) and offsets[0]:
             raise RuntimeError(f"offsets[0] has to be 0, not {int(offsets[0])}")
 
 
 def _prepared(module: Any, indices: torch.Tensor) -> torch.Tensor:
-    """The module's weight, after what `max_norm` and `scale_grad_by_freq` ask for."""
+    """Returns the module's weight, with `max_norm` and `scale_grad_by_freq` applied."""
     weight = module.weight
     if module.max_norm is not None:
         _limit_norms(weight, indices, module.max_norm, module.norm_type)

@@ -46,7 +46,10 @@ class Gradient(NamedTuple):
         return Gradient(take(self.rows, kept), take(self.sources, kept), weights, self.values)
 
     def is_finite(self) -> bool:
-        """Whether every row's sum is. A value that no term reads, as an empty bag's, may be NaN."""
+        """Whether every row's sum is finite. A value that no term reads may be NaN.
+
+        The gradient of an empty bag is such a value.
+        """
         bound = self.rows.numel() * float(torch.linalg.vector_norm(self.values))
         if self.weights is not None:
             bound *= float(torch.linalg.vector_norm(self.weights))
@@ -56,7 +59,7 @@ class Gradient(NamedTuple):
         return bool(self._sums(numbers, len(distinct)).isfinite().all())
 
     def for_each_table(self, shards: Shards) -> list[torch.Tensor]:
-        """As autograd takes them: sparse, unless they are sharded, since a DTensor cannot be."""
+        """Returns each table's gradient: sparse, or dense if sharded, as DTensors must be."""
         if shards.group is not None:
             dense = self._sums(self.rows, shards.total)
             return [shards.whole(*pair) for pair in enumerate(shards.views(dense))]

@@ -23,7 +23,7 @@ class TableLookup(torch.autograd.Function):
         ctx: Any, module: "EmbeddingTables", route: Route, weights: Any, *tables: torch.Tensor
     ) -> torch.Tensor:
         ctx.module, ctx.route, ctx.trains = module, route, module.training
-        # Autograd then refuses a gradient of the weights from tables that have changed.
+        # Saving the tables makes autograd refuse the weights' gradient if they have changed since.
         ctx.save_for_backward(route.rows, *(tables if route.weights_learn else ()))
         bags = route.rows, route.offsets, "sum", route.weights, "strict"
         return route.collect(
@@ -39,12 +39,16 @@ class TableLookup(torch.autograd.Function):
 def _gradients(
     ctx: Any, incoming: torch.Tensor, rows: torch.Tensor, *tables: torch.Tensor
 ) -> tuple[torch.Tensor | None, ...]:
-    """Those of the weights and of each table. `tables` makes a second derivative an error."""
+    """Returns the gradients of the weights and of each table.
+
+    `tables` is passed only so that `once_differentiable` makes a second derivative an error.
+    """
     module, route, learning = ctx.module, ctx.route, ctx.needs_input_grad[3:]
     requests = [request_for(node) for node, _ in ctx.next_functions[-len(learning) :]]
     returns_gradients = module.optimizer is None or Request.RETURN in requests
     scale = 1 if returns_gradients or module.grad_scaler is None else module.grad_scaler.get_scale()
-    unscaled = incoming if scale == 1 else incoming / scale  # here, as ranks' scales may differ
+    # Unscale before the exchange, since the ranks' scales may differ.
+    unscaled = incoming if scale == 1 else incoming / scale
     values = route.spread(unscaled.detach().contiguous().view(-1, module.dim))
     gradient, of_weights = Gradient(rows, route.sources, route.weights, values), None
     if route.weights_learn:

@@ -26,7 +26,10 @@ class Packed:
         self._places: list[tuple[Any, ...]] = []
 
     def holds(self, tensors: Sequence[torch.Tensor]) -> bool:
-        """False after `to`, `share_memory`, a copy or an assignment has moved one of them."""
+        """Whether `tensors` are still in the array.
+
+        `to`, `share_memory`, a copy or an assignment moves them out of it.
+        """
         return [_place(local(tensor)) for tensor in tensors] == self._places
 
     def pack(self, tensors: Sequence[torch.Tensor], row: tuple[int, ...]) -> None:
@@ -46,7 +49,7 @@ class Packed:
         self._places = list(map(_place, parts))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts empty: the module's own tensors carry the values."""
+        """Pickles as an empty `Packed`, since the module's own tensors carry the values."""
         return Packed, (self._shards,)
 
     def _move(self, parts: list[torch.Tensor], shares: bool) -> None:
@@ -59,7 +62,7 @@ class Packed:
             self.adopt(array, parts, shares)
 
     def _reduce_for_another_process(self) -> tuple[Any, ...]:
-        """Both processes then have the same memory, as they do for any module."""
+        """Moves the array to shared memory, so both processes share it as for any module."""
         if not self.is_shared:
             self._move(self._parts, shares=True)
         return _received, (self._shards, self.array, self._parts)
@@ -75,7 +78,7 @@ ForkingPickler.register(Packed, Packed._reduce_for_another_process)
 
 
 def with_own_storage(view: torch.Tensor) -> torch.Tensor:
-    """The same memory, in a storage that covers nothing else and keeps the whole alive."""
+    """Returns `view` in a storage that covers only its bytes, and keeps the whole array alive."""
     if view.is_meta or not view.nbytes:
         return view.new_empty(view.shape)
     start = view.storage_offset() * view.itemsize

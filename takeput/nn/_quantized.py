@@ -29,7 +29,8 @@ class _Rows(torch.nn.Module):
         (rows, width), bits = weight.shape, 4 if weight.dtype == torch.quint4x2 else 8
         scales = weight.q_per_channel_scales().float()[:, None]
         biases = -scales * weight.q_per_channel_zero_points().float()[:, None]
-        stored = torch.float16 if bits == 4 else torch.float32  # as its packed rows hold them
+        # The type in which PyTorch's packed rows hold scales and biases.
+        stored = torch.float16 if bits == 4 else torch.float32
         self._form = bits, width, width
         self.register_buffer("codes", weight.int_repr().reshape(rows, -1))
         self.register_buffer("scales", scales.to(stored).float())
@@ -51,7 +52,7 @@ class _Bags(_Rows):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Sums, as PyTorch's module does whatever its `mode`."""
+        """Sums each bag, as PyTorch's module does whatever its `mode`."""
         operands = self.scales, self.codes, indices, self.biases, None, offsets, per_sample_weights
         options = "sum", "strict", None, self._has_last_offset
         return run(spec.quantized_bag, operands, self._form + options)

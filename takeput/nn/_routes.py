@@ -1,6 +1,6 @@
-"""How a batch's ids reach the rows that they name, and how sums and gradients travel.
+"""Routes a batch's ids to the ranks that hold their rows, and the sums and gradients back.
 
-The members of one bag that one rank holds are a piece. That rank sums each piece, so only ids and
+A *piece* is the members of one bag that one rank holds. That rank sums the piece, so only ids and
 sums are exchanged, and nothing at all for a rank that holds none of a bag.
 """
 
@@ -26,25 +26,25 @@ class Learning(IntEnum):
 
 
 class Route(ABC):
-    """The attributes describe the members whose rows this process holds."""
+    """The routing of one batch. Its attributes describe the members whose rows are on this rank."""
 
     rows: torch.Tensor
-    offsets: torch.Tensor  # of the pieces, with a last one
+    offsets: torch.Tensor  # where each piece starts, then where the last one ends
     sources: torch.Tensor  # each member's row in what `spread` gives
     weights: torch.Tensor | None
     weights_learn: bool
 
     @abstractmethod
     def collect(self, sums: torch.Tensor) -> torch.Tensor:
-        """From the sums of the pieces here to those of the caller's bags, as (B, T * dim)."""
+        """Turns the sums of this rank's pieces into the caller's bags, of shape (B, T * dim)."""
 
     @abstractmethod
     def spread(self, gradients: torch.Tensor) -> torch.Tensor:
-        """From the gradients of the caller's bags, as (B * T, dim), to those of the pieces here."""
+        """Turns the caller's (B * T, dim) bag gradients into those of this rank's pieces."""
 
     @abstractmethod
     def to_caller(self, numbers: torch.Tensor) -> torch.Tensor:
-        """From a number for each member here to one for each of the caller's."""
+        """Sends one number per member back to the rank that asked, in the order of its ids."""
 
 
 class Local(Route):
@@ -71,7 +71,7 @@ class Local(Route):
 
 
 class Sharded(Route):
-    """For each call, every rank either makes one or calls `refuse`."""
+    """A route across ranks. For each call, every rank must construct one or call `refuse`."""
 
     def __init__(self, batch: Batch, table: torch.Tensor, learning: Learning, group: Any) -> None:
         self._group, ranks = group, dist.get_world_size(group)
@@ -87,7 +87,7 @@ class Sharded(Route):
             learning = max(learning, Learning.RECORDS)
         flags = False, weights is not None, wants_gradient(weights)
         sent = [_Header(*pair, *flags, learning) for pair in zip(members, pieces, strict=True)]
-        received = _agree(sent, None, table.device, group)
+        received = _swap_headers(sent, None, table.device, group)
         self._members = members, [header.members for header in received]
         self._pieces = pieces, [header.pieces for header in received]
         self.weights_learn = any(header.weights_learn for header in received)
@@ -105,7 +105,7 @@ class Sharded(Route):
     @staticmethod
     def refuse(error: Exception, device: torch.device, group: Any) -> None:
         """Make the other ranks raise too, rather than wait for this one."""
-        _agree([_Header(failed=True)] * dist.get_world_size(group), error, device, group)
+        _swap_headers([_Header(failed=True)] * dist.get_world_size(group), error, device, group)
 
     def collect(self, sums: torch.Tensor) -> torch.Tensor:
         (size, tables), width = self._shape, sums.shape[1]
@@ -139,10 +139,10 @@ class _Header(NamedTuple):
     learning: int = Learning.NOTHING
 
 
-def _agree(
+def _swap_headers(
     headers: list[_Header], error: Exception | None, device: torch.device, group: Any
 ) -> list[_Header]:
-    """Each rank's header for this one. Unless the call can go on, all ranks raise."""
+    """Exchanges headers and returns those received. All ranks raise if the call cannot go on."""
     sent = torch.tensor(headers, dtype=torch.int64, device=device)
     dist.all_to_all_single(arrived := torch.empty_like(sent), sent, group=group)
     received = [_Header(*fields) for fields in arrived.tolist()]

@@ -1,4 +1,4 @@
-"""A fused optimiser's dealings with `torch.amp.GradScaler`, which takes only whole optimisers."""
+"""Makes a fused optimiser work with `torch.amp.GradScaler`, which expects an optimiser object."""
 
 import gc
 from typing import Any
@@ -20,7 +20,7 @@ def is_float16_autocast(device: torch.device) -> bool:
 
 
 def pass_looks_scaled() -> bool:
-    """Whether the loss is a product, as `scale` makes, while some scaler is in use. It is slow."""
+    """Whether the loss is a product, as from `scaler.scale`, while a scaler is in use. Slow."""
     if not any(root.name() == "MulBackward0" for root in roots_of_pass()):
         return False
     gc.collect()  # a scaler that is garbage is not in use
@@ -39,7 +39,7 @@ def other_gradients_overflowed() -> bool:
 
 
 def report(scaler: Any, owner: object, overflowed: bool, device: torch.device) -> None:
-    """Records a check as `scaler.step` does, so that `scaler.update` lowers the scale for it."""
+    """Records an overflow check as `scaler.step` does, so `scaler.update` can lower the scale."""
     found = overflows_of(scaler, owner)
     if overflowed or not found:
         found[device] = torch.full((), float(overflowed), dtype=torch.float32, device=device)

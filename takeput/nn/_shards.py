@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 from ..runtime import share_cores
 
-_SEEDED_ELEMENTS = 1 << 18
+_ELEMENTS_PER_SEED = 1 << 18
 
 
 class Shards:
-    """As `Shard(0)` divides a tensor: equal parts, of which the last ones may be short or empty.
+    """Splits each table's rows equally, as `Shard(0)` does. The last parts may be short or empty.
 
     Each rank keeps room for a full part of every table, so a row's place is known to all.
     """
@@ -30,7 +30,7 @@ class Shards:
         self._meshes: dict[str, Any] = {}
 
     def layout(self, device: torch.device) -> torch.Tensor:
-        """As `spec.table_rows` takes it."""
+        """Returns each table's length, rows per rank and start, as `spec.table_rows` takes them."""
         columns = self.lengths, self._parts, self.starts
         return torch.tensor(list(zip(*columns, strict=True)), device=device)
 
@@ -42,7 +42,7 @@ class Shards:
         return [array[span] for span in self._spans]
 
     def whole(self, table: int, part: torch.Tensor) -> torch.Tensor:
-        """The tensor of which `part` is this process's part."""
+        """Returns the DTensor whose local shard is `part`, or `part` itself without a group."""
         if self.group is None:
             return part
         from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
@@ -65,11 +65,14 @@ class Shards:
         share_cores(sum(other == host and bool(used & cores) for _, other, used in everyone))
 
     def fill_normal(self, array: torch.Tensor) -> None:
-        """Each block of rows has its own seed, so any number of ranks draws the same numbers."""
+        """Fills `array` with standard normal numbers, which do not depend on the number of ranks.
+
+        For that, each block of rows has its own seed.
+        """
         seed = int(torch.randint(1 << 31, (), device="cpu"))
         seed = seed if self.group is None else self._from_each_rank(seed)[0]
         width, generator = array.shape[1], torch.Generator()
-        step = max(_SEEDED_ELEMENTS // width, 1)
+        step = max(_ELEMENTS_PER_SEED // width, 1)
         for table, view in enumerate(self.views(array)):
             held, length = self.held(table), self.lengths[table]
             for first in range(held.start - held.start % step, held.stop, step):

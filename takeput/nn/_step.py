@@ -22,11 +22,11 @@ from ._gradient import Gradient
 if TYPE_CHECKING:
     from ._tables import EmbeddingTables
 
-_UNFUSE = "or use optimizer=None with one of PyTorch's optimisers"
+_OR_UNFUSED = "or use optimizer=None with one of PyTorch's optimisers"
 
 
 def check_lookup(module: "EmbeddingTables", tables: list[torch.Tensor]) -> None:
-    """Raises if a step from the lookup that is being recorded could not be the right one."""
+    """Raises if a fused step could not be correct for the lookup that is being recorded."""
     if is_replicated(module, tables):
         raise RuntimeError(
             "EmbeddingTables: a fused optimiser would train each rank's copy apart: keep the "
@@ -36,7 +36,7 @@ def check_lookup(module: "EmbeddingTables", tables: list[torch.Tensor]) -> None:
         if not table.is_leaf or backward_hooks_of(table):
             raise RuntimeError(
                 f"EmbeddingTables: table {number} is computed from other tensors or has a gradient "
-                f"hook, which a fused optimiser would bypass: use a plain parameter, {_UNFUSE}"
+                f"hook, which a fused optimiser would bypass: use a plain parameter, {_OR_UNFUSED}"
             )
     if module.grad_scaler is None and _scaling.is_float16_autocast(tables[0].device):
         raise RuntimeError(f"EmbeddingTables: under float16 autocast, {_scaling.MISSING_SCALER}")
@@ -46,12 +46,12 @@ def refuse_ties(identities: list[int]) -> None:
     if len(set(identities)) < len(identities):
         raise ValueError(
             "EmbeddingTables: a fused optimiser cannot train tables that are tied: "
-            f"keep one table and look it up twice, {_UNFUSE}"
+            f"keep one table and look it up twice, {_OR_UNFUSED}"
         )
 
 
 def add_to_step(module: "EmbeddingTables", gradient: Gradient, asked: list[bool]) -> None:
-    """`asked` marks the tables whose gradient the pass wants."""
+    """Queues `gradient` for the step that ends the backward pass, for the tables in `asked`."""
     if any(asked) or module._shards.group is not None:  # the other ranks wait for this one
         at_end_of_pass(_take_steps, [(module, gradient.only(asked, module._shards))])
 
@@ -69,7 +69,7 @@ def _take_steps(lookups: list[tuple["EmbeddingTables", Gradient]]) -> None:
 
 
 class _OptimizerStep:
-    """One module's step. Making it runs every check, on all ranks together, and changes no row."""
+    """One module's step. The constructor runs every check, on all ranks, and changes no row."""
 
     def __init__(self, module: "EmbeddingTables", gradient: Gradient) -> None:
         self._module, self._gradient, self.tables = module, gradient, module.weights
@@ -105,7 +105,7 @@ class _OptimizerStep:
                 raise RuntimeError(
                     f"EmbeddingTables: table {number} has a .grad that is not from its lookups, "
                     "as a tied head or a penalty leaves, and a fused optimiser would miss it: "
-                    f"read table.detach() there and clear the .grad, {_UNFUSE}"
+                    f"read table.detach() there and clear the .grad, {_OR_UNFUSED}"
                 )
         if self.scaler and not has_scaled(self.scaler):
             raise RuntimeError(
@@ -118,7 +118,11 @@ class _OptimizerStep:
             )
 
     def _others_overflowed(self) -> bool:
-        """An overflow that did not lower the scale is of a parameter that the scaler ignores."""
+        """Whether another parameter's gradient overflowed, so that the scaler will skip its step.
+
+        If the last overflow did not lower the scale, the scaler ignores that parameter, and so do
+        we.
+        """
         if not self.scaler:
             return False
         module, last = self._module, self._module._scale_at_overflow
@@ -138,6 +142,6 @@ class _OptimizerStep:
         table, numbers = module._table, (float(module.lr), float(module.eps))
         operands = table, rows, values, sources, *numbers, weights, module._accumulator
         run_unrecorded(spec.update_rows, operands, (module.dim,), table)
-        # So that autograd refuses a gradient from rows that have changed since it saved them.
+        # Make autograd refuse a gradient from rows that have changed since it saved them.
         torch.autograd.graph.increment_version([x for x in self.tables if x.requires_grad])
         module._has_stepped = True

@@ -25,7 +25,7 @@ _WEIGHT, _ACCUMULATOR = "weight", "accumulator"
 
 
 class EmbeddingTables(torch.nn.Module):
-    """Bags in tables of `rows[t]` by `dim` numbers, which start as standard normal ones.
+    """Embedding bags over tables of shape `(rows[t], dim)`, initialised from a standard normal.
 
     With an `optimizer`, each backward pass ends with one step on the rows that were read in
     training mode, and leaves no gradient; a scaled loss needs its `grad_scaler`. Without one it
@@ -88,12 +88,13 @@ class EmbeddingTables(torch.nn.Module):
     def forward(
         self, indices: Any, offsets: Any, weights: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """(B, T * dim), for bags that come table after table, between T * B + 1 `offsets`."""
+        """Returns shape (B, T * dim). The T * B + 1 `offsets` list the bags table by table."""
         use_openmp_threads()
         tables = self.weights
         batch, route = self._routed(indices, offsets, weights, tables)
         if route.weights_learn and (weights is None or not weights.requires_grad):
-            weights = self._table.new_empty(len(batch.rows)).requires_grad_()  # to serve the others
+            # Other ranks need this one's part of their weights' gradients.
+            weights = self._table.new_empty(len(batch.rows)).requires_grad_()
         sums = TableLookup.apply(self, route, weights, *tables)
         if self.mode == "sum":
             return sums
@@ -190,12 +191,13 @@ class EmbeddingTables(torch.nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)
-        self._pack()  # at once, to let go of the old array
+        self._pack()  # repack now, to free the old array
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         self._pack()
-        # The arrays come first: for another process, they move the tables to shared memory.
+        # The arrays come first, as pickling them for another process moves the tables to shared
+        # memory.
         return {"_arrays": self._arrays} | super().__getstate__() | {"_has_stepped": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -207,7 +209,7 @@ class EmbeddingTables(torch.nn.Module):
         self._pack()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        """Tables in shared memory are views of one storage, which safetensors would refuse."""
+        """Gives each table in shared memory its own storage, since safetensors refuses views."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if keep_vars or self._shards.group is not None:
             return

@@ -58,26 +58,26 @@ class MappedFile:
         self.rows = np.asarray(data).reshape(count, self.form.row_bytes)
 
     def refuse_if_overwritten(self) -> None:
-        """A write in place, as `cp` makes, would give other rows or a bus error."""
+        """Raises if the file was overwritten in place, which can give wrong rows or a bus error."""
         if (stamp := self._current_stamp()) == self._stamp:
             return
         if stamp[0] != self._stamp[0] or not self._matches_checksum(stamp[0]):
             raise RuntimeError(f"{self._path} has changed since it was loaded: load it again")
-        self._stamp = stamp  # it was only touched
+        self._stamp = stamp  # only the modification time changed
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
 
     def _matches_checksum(self, size: int) -> bool:
-        """It reads the file, since touching the mapping would make all of it resident."""
+        """Tests the checksum with reads, since using the mapping would make all of it resident."""
         read = partial(os.pread, self._file.fileno(), _CHUNK_BYTES)
         chunks = map(read, range(self._start, size, _CHUNK_BYTES))
         return _checksum(self.form, chunks) == self._checksum
 
 
 def _checksum(form: RowFormat, chunks: Iterable[bytes | memoryview]) -> str:
-    """Eight digits always, so that the header's length is known before the rows are written."""
+    """Returns the CRC-32 as eight hex digits, so the header's length is known in advance."""
     total = 0
     for chunk in chain([" ".join(map(str, form)).encode()], chunks):
         total = zlib.crc32(chunk, total)
@@ -101,7 +101,7 @@ def _entry(form: RowFormat, count: int) -> dict[str, Any]:
 
 
 def _read_header(file: BinaryIO) -> tuple[RowFormat, int, str | None]:
-    """The format, the number of rows and the checksum, which the first files lack."""
+    """Returns the row format, the row count and the checksum, which is None in older files."""
     length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
     try:
         header = json.loads(file.read(min(length, _MAX_HEADER_BYTES)))

@@ -1,4 +1,4 @@
-"""From floats to codes, a chunk of rows at a time."""
+"""Quantises floats to codes, a chunk of rows at a time."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from . import _file
 from ._rows import RowFormat
 from ._table import QuantizedTable, load_table
 
-_CHUNK_ELEMENTS = 1 << 17  # its temporaries stay in cache
+_CHUNK_ELEMENTS = 1 << 17  # small enough that a chunk's temporaries stay in cache
 
 
 def quantize_table(

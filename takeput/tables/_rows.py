@@ -6,7 +6,7 @@ _FLOAT_BYTES = 4
 
 
 class RowFormat(NamedTuple):
-    """Saved files hold such rows, so a change here is a new version of the file."""
+    """The layout of a quantised row. Saved files use it, so a change needs a new file version."""
 
     bits: int
     block: int

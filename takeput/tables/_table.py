@@ -26,14 +26,17 @@ class QuantizedTable(EncodedTable):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of rows and of columns."""
         return len(self._rows), self.form.width
 
     @property
     def nbytes(self) -> int:
+        """The size of the stored rows in bytes, including scales and offsets."""
         return self._rows.nbytes
 
     @property
     def bits(self) -> int:
+        """The number of bits in each code: 8 or 4."""
         return self.form.bits
 
     @property
@@ -42,17 +45,20 @@ class QuantizedTable(EncodedTable):
         return self.form.block
 
     def dequantize(self) -> np.ndarray:
-        """The whole table as float32: the very numbers that `take` gives."""
+        """The whole table as float32, with exactly the values that `take` gives."""
         rows: np.ndarray = self.take(np.arange(len(self._rows)), 0, "strict", 0, None, None)
         return rows
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file. One that is there stays whole until the new one is."""
+        """Write a safetensors file. An existing file is replaced atomically."""
         self._check_file()
         _file.write(Path(path), self.form, len(self._rows), [self._rows])
 
     def parts_beside(self, indices: Any) -> tuple[Any, Any, Any]:
-        """A GPU gets its own copy at first use. The CPU's tensors share the arrays' memory."""
+        """Returns the codes, scales and offsets, with the array class and device of `indices`.
+
+        A GPU gets its own copy at first use. CPU tensors share the NumPy arrays' memory.
+        """
         device = indices.device if is_tensor(indices) else None
         if device is None or not sys.modules["torch"].compiler.is_dynamo_compiling():
             self._check_file()
@@ -61,7 +67,7 @@ class QuantizedTable(EncodedTable):
 
             from ..pytorch.private import outside_tracers
 
-            # These outlive any trace. The warning is that a mapped file is read-only.
+            # The tensors outlive any trace. PyTorch would warn that a mapped file is read-only.
             with outside_tracers(), torch.inference_mode(False), warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)
                 rows = torch.from_numpy(self._rows.reshape(-1)).view(self._rows.shape).to(device)
