@@ -27,6 +27,13 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def quick_tests_compile_nothing(request, monkeypatch):
+    if request.node.get_closest_marker("quick"):
+        for name in "takeput.runtime.Kernels.get", "tvm.tirx.build", "tvm.relax.build":
+            monkeypatch.setattr(name, lambda *_, **__: pytest.fail("a quick test needs a kernel"))
+
+
 @pytest.fixture
 def gpus(monkeypatch):
     """The stand-in's GPUs, with PyTorch tensors on them and the kernels that a real one gets."""

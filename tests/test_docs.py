@@ -26,6 +26,7 @@ def test_examples(name):
 
 
 @pytest.mark.parametrize("name", sorted(set(topi.__all__) - {"unravel_index", "position", "group"}))
+@pytest.mark.quick
 def test_an_operator_has_the_same_arguments_everywhere(name):
     def is_grouping(argument):
         return name != "embedding_bag" and GROUPING.fullmatch(argument)
@@ -47,10 +48,12 @@ def test_an_operator_has_the_same_arguments_everywhere(name):
     assert f"`{name}(" in PAGES["operators.md"] + PAGES["segments.md"] + PAGES["expressions.md"]
 
 
+@pytest.mark.quick
 def test_the_reference_is_that_of_the_code():
     assert PAGES["reference.md"] == reference_page.text()
 
 
+@pytest.mark.quick
 def test_links_lead_somewhere():
     def anchors(text):
         titles = re.findall(r"^#+ (.*)", text, re.M)

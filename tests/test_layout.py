@@ -5,6 +5,8 @@ import subprocess
 import sys
 from importlib.util import resolve_name
 
+import pytest
+
 from .support.processes import ROOT
 
 PACKAGES = ("topi", "schedules", "relay_ops", "takeput")
@@ -27,6 +29,7 @@ def trespasses(source, package):
                 yield name
 
 
+@pytest.mark.quick
 def test_no_package_imports_anothers_private_module():
     files = [path.relative_to(ROOT) for name in PACKAGES for path in (ROOT / name).rglob("*.py")]
     found = {x: list(trespasses((ROOT / x).read_text(), ".".join(x.parent.parts))) for x in files}

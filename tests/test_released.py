@@ -79,11 +79,13 @@ def unlisted_breaks(released, today, changelog):
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.quick
 def test_documented_calls_still_work_or_have_an_upgrade_step(release):
     changelog = (ROOT / "CHANGELOG.md").read_text()
     assert unlisted_breaks(RELEASES[release], signatures(), changelog) == []
 
 
+@pytest.mark.quick
 def test_the_comparison_notices_a_break():
     old = RELEASES["603a4a9"]["takeput.take"]
     assert not broken_parameters(old, [*old, ["new", "KEYWORD_ONLY", "0"]])
@@ -96,6 +98,7 @@ def test_the_comparison_notices_a_break():
         assert broken_parameters(old, new) == broken
 
 
+@pytest.mark.quick
 def test_only_an_upgrade_step_excuses_a_break():
     released, today = {"m.f": [["x", "KEYWORD_ONLY", "0"]], "m.g": []}, {"m.f": []}
     listed = "### Upgrade steps\n| `m.f(x=1)` | Leave it out. |\n| `m.g` | Call `m.f`. |\n"

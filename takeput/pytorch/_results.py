@@ -19,7 +19,7 @@ from ..runtime import releases
 from .private import storage_use_count
 
 _MAX_HELD_BYTES = 256 << 20  # a larger result is freed with its last tensor
-_SLACK = 1.25  # a storage is reused for a result that is smaller by at most this factor
+_MAX_SIZE_RATIO = 1.25  # a storage is reused for a result that is smaller by at most this factor
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
@@ -33,7 +33,10 @@ class _HeldStorage(NamedTuple):
 
     def can_serve(self, size: int) -> bool:
         storage_size = self.storage.nbytes()
-        if self.references() != _UNUSED_REFERENCES or not size <= storage_size <= size * _SLACK:
+        if (
+            self.references() != _UNUSED_REFERENCES
+            or not size <= storage_size <= size * _MAX_SIZE_RATIO
+        ):
             return False
         # `numpy()` fixes a storage's size for good, and another process may read a shared one.
         return bool(self.storage.resizable() and not self.storage.is_shared())

@@ -33,6 +33,7 @@ def written(root, files):
 
 
 @on_x86
+@pytest.mark.quick
 def test_features_agree_with_linux():
     flags = set(re.search(r"flags\s*:(.*)", Path("/proc/cpuinfo").read_text())[1].split())
     common = {"avx", "avx2", "avx512f", "avx512bw", "bmi2", "f16c", "fma", "gfni", "sse4a", "xop"}
@@ -40,12 +41,14 @@ def test_features_agree_with_linux():
 
 
 @on_x86
+@pytest.mark.quick
 def test_features_have_llvms_names(tmp_path):
     listing = written(tmp_path, {"cpuinfo": "model\t: 1\nflags\t: fpu pni sse4_2 abm"}) / "cpuinfo"
     assert cpu_features(listing) == {"sse3", "sse4.2", "lzcnt"}
 
 
 @on_x86
+@pytest.mark.quick
 def test_glibc_knows_of_emulators_and_of_features_that_linux_does_not_list(tmp_path, monkeypatch):
     listing = written(tmp_path, {"cpuinfo": "flags\t: avx avx2 avx512f gfni"}) / "cpuinfo"
     leaves = {0: [0, 0, 1 << 28, 0], 1: [0, 1 << 5, 0, 0], 6: [1 << 23, 0, 0, 1 << 19]}
@@ -54,6 +57,7 @@ def test_glibc_knows_of_emulators_and_of_features_that_linux_does_not_list(tmp_p
 
 
 @on_x86
+@pytest.mark.quick
 def test_a_masked_feature_is_switched_off(monkeypatch):
     monkeypatch.setattr(codegen, "llvm_get_system_cpu", lambda: "znver4")
     monkeypatch.setattr(_targets, "missing_features", lambda: ["avx512f"])
@@ -77,6 +81,7 @@ print(takeput.index_add(a, 0, [1, 1], a).sum())
     )
 
 
+@pytest.mark.quick
 def test_cache_sizes(tmp_path):
     sizes = {1: "48K", 2: "2048K", 3: "107520K"}
     files = {f"cache/index{k}/level": str(k) for k in sizes}
@@ -99,6 +104,7 @@ def test_cache_sizes(tmp_path):
         },
     ],
 )
+@pytest.mark.quick
 def test_a_cgroups_quota_limits_the_threads(files, tmp_path, monkeypatch):
     quotas = _threads.cgroup_quotas(written(tmp_path, files))
     monkeypatch.setattr(_threads, "cgroup_quotas", lambda: quotas)
@@ -107,6 +113,7 @@ def test_a_cgroups_quota_limits_the_threads(files, tmp_path, monkeypatch):
     assert thread_count() == 2
 
 
+@pytest.mark.quick
 def test_a_bad_thread_count_is_named(monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "")
     with pytest.raises(ValueError, match="TVM_NUM_THREADS must be a positive integer, not ''"):

@@ -41,6 +41,7 @@ def test_a_subscript_in_a_graphs_own_kernel_is_checked():
 
 @pytest.mark.parametrize("length", [int, lambda n: tirx.const(n, "int64"), lambda _: te.var()])
 @pytest.mark.parametrize("gather", [rows, lambda _, a, i: topi.take(a, i, 0, "raise")])
+@pytest.mark.quick
 def test_the_type_of_the_lengths_changes_no_rule(length, gather):
     a, i = te.placeholder((length(100), 8), "float32"), te.placeholder((length(50),), "int32")
     taken, k = gather(None, a, i), te.reduce_axis((0, 8))
@@ -136,6 +137,7 @@ def test_a_bag_of_static_shape_compiles_under_tvms_own_pipeline():
     levels.assert_same(out, A[0:6:2] + A[1:6:2])
 
 
+@pytest.mark.quick
 def test_position_refuses_a_bad_mode_or_index():
     with pytest.raises(ValueError, match="unknown mode 'rasie'"):
         topi.position(0, 3, "rasie")

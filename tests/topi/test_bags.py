@@ -70,6 +70,7 @@ def test_max_propagates_nan():
         (([0], [0.0]), TypeError, "offsets must have an integer type"),
     ],
 )
+@pytest.mark.quick
 def test_refusals(arguments, error, message):
     with pytest.raises(error, match=message):
         takeput.embedding_bag(TABLE, *arguments)

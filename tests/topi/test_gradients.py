@@ -128,6 +128,7 @@ def test_a_masked_read_in_a_graph():
     assert gradient.tolist() == [1, 0, 2]
 
 
+@pytest.mark.quick
 def test_the_gradient_of_take_runs_on_the_tuned_scatter():
     module = differentiated(
         lambda o, a: relax.op.exp(o.take(a, A([1, 1]), 0)), [np.ones((3, 8))], np.ones((2, 8))

@@ -115,6 +115,7 @@ def test_random_keys_in_graphs(case, accumulate, symbolic, target):
 
 @settings(max_examples=400)
 @given(keyed(arrays=1, masks=False), st.booleans())
+@pytest.mark.quick
 def test_random_keys_in_onnx_runtime(case, symbolic):
     a, key = case
     try:
@@ -136,6 +137,7 @@ def test_random_keys_in_onnx_runtime(case, symbolic):
     )
 
 
+@pytest.mark.quick
 def test_onnx_keeps_names_and_uses_few_nodes():
     model = takeput.index_to_onnx(("batch", "tokens", 8), "float32", S[:, -1, ::2])
     assert [node.op_type for node in model.graph.node] == ["Slice", "Squeeze"]
@@ -155,6 +157,7 @@ def test_onnx_keeps_names_and_uses_few_nodes():
         (S[0.5], TypeError, "0.5"),
     ],
 )
+@pytest.mark.quick
 def test_onnx_refusals(key, error, message):
     with pytest.raises(error, match=message):
         takeput.index_to_onnx((2, 3, "n"), np.float32, key)
@@ -196,6 +199,7 @@ def test_gathers_in_definitions_and_graphs(level):
         level(lambda o, *x: o.gather_elements(*x, 1), [a, points], "llvm", True)(a[:1], points)
 
 
+@pytest.mark.quick
 def test_a_basic_key_is_a_view_or_affine():
     a = r(24).reshape(4, 6)
     assert np.shares_memory(takeput.index(a, S[1, None, ::-2]), a)
@@ -262,6 +266,7 @@ def test_bad_keys(key, error, message):
         compile_graph(lambda o, a: o.index(a, key), [a])(a)
 
 
+@pytest.mark.quick
 def test_masks_that_a_kernel_cannot_take_are_refused_by_name():
     arrays = r(4.0).reshape(2, 2), A([True, False])
     with pytest.raises(ValueError, match="a boolean mask takes one value"):

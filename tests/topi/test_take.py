@@ -148,6 +148,7 @@ def test_past_two_to_the_31_elements(symbolic, axis):
 @pytest.mark.parametrize(
     "shape", [(4, 5, 6), ("a", "b", "c"), ("a", 5, 6), ("a", "b", 1, 6), (3, "b", 6)]
 )
+@pytest.mark.quick
 def test_flat_take_has_no_division(shape):
     a = te.placeholder([tirx.Var(x, "int64") if isinstance(x, str) else x for x in shape])
     indices = te.placeholder([tirx.Var("m", "int64")], "int64")
@@ -157,6 +158,7 @@ def test_flat_take_has_no_division(shape):
     assert not collect(schedules.apply(func, "llvm")["main"].body, divisions)
 
 
+@pytest.mark.quick
 def test_unravel_index():
     coords = topi.unravel_index(tirx.const(59, "int32"), (3, 4, 5))
     assert [int(x) for x in coords] == [2, 3, 4]
@@ -176,6 +178,7 @@ def test_unravel_index():
         ("bool", {}, TypeError, "integer type, not bool"),
     ],
 )
+@pytest.mark.quick
 def test_refused_when_defined(make, index_type, options, error, message):
     with pytest.raises(error, match=message):
         make(

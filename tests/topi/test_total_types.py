@@ -55,6 +55,7 @@ def test_totals_have_numpys_types(way, column, reduce, expected):
 @pytest.mark.parametrize(
     "reduce", ["sum", "prod", "mean", "max", "var", "std", "nansum", "nanmean", "nanmin"]
 )
+@pytest.mark.quick
 def test_every_result_type_is_numpys(reduce):
     for dtype in [
         "bool",
@@ -235,15 +236,18 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", GATHERS)
+@pytest.mark.quick
 def test_the_gradient_of_a_gather_is_a_total(name):
     assert marks_of(lambda *operands: GATHERS[name](*operands).sum().backward()) == {True}
 
 
 @pytest.mark.parametrize("name", TOTALS)
+@pytest.mark.quick
 def test_a_composed_reduction_is_a_total(name):
     assert marks_of(TOTALS[name]) == {True}
 
 
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.quick
 def test_a_users_write_is_the_plain_loop(name):
     assert marks_of(WRITES[name]) == {False}

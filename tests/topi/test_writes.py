@@ -270,6 +270,7 @@ def test_same_bits_at_any_thread_count(threads):
     ],
 )
 @pytest.mark.parametrize("level", [on_arrays, compile_topi, compile_graph])
+@pytest.mark.quick
 def test_index_family_refusals(level, name, axis, index, source, error, message):
     def call(ops, a, index, source):
         return getattr(ops, name)(a, axis, index, source, *["prod"] * (name == "index_reduce"))

@@ -60,7 +60,8 @@ class Reader:
 
     def _groups(self, access: Access, coords: Coords) -> list[tuple[Sequence[Expr], Expr | None]]:
         """The operand's coordinates, each group with the position that was looked up for it."""
-        shape, groups, axis = shape_of(access.operand), [], 0
+        groups: list[tuple[Sequence[Expr], Expr | None]] = []
+        shape, axis = shape_of(access.operand), 0
         for coordinate in access.coordinates:
             flat, rank = (
                 (coordinate.flat, coordinate.rank)
@@ -72,7 +73,7 @@ class Reader:
             groups.append(
                 (tir.unravel_index(value, covered), value if isinstance(flat, Lookup) else None)
             )
-        return list(groups)
+        return groups
 
     def _value(self, coordinate: Stride | Lookup, coords: Coords, length: Expr) -> Expr:
         if isinstance(coordinate, Stride):

@@ -24,7 +24,7 @@ from ._plans import Dot, Fusion, Helper, Plan, Result, Write
 from ._tensors import Dim, Operand, Shape, Tensor, is_float
 from ._writes import REDUCTIONS
 
-_MOST_GROUPED = 2**31 - 1  # an id and its position are sorted as one 64-bit number
+_MAX_GROUPED = 2**31 - 1  # an id and its position are sorted as one 64-bit number
 # Maps each reduction that skips NaN to the plain one that it equals when there is no NaN.
 SKIPPING_NAN = {"nansum": "add", "nanmean": "mean", "nanmax": "max", "nanmin": "min"}
 STATISTICS = ("count", "var", "std", *SKIPPING_NAN)
@@ -105,8 +105,8 @@ def group(check: Checks, ids: Data, num_segments: Length, mode: str = "strict") 
     """
     mode, count = check.mode(mode), _edge_count(check, ids=ids)
     segments = check.length("num_segments", num_segments)
-    check.at_most(count, _MOST_GROUPED, "there are too many ids")
-    check.at_most(segments, _MOST_GROUPED, "there are too many segments")
+    check.at_most(count, _MAX_GROUPED, "there are too many ids")
+    check.at_most(segments, _MAX_GROUPED, "there are too many segments")
     return Helper("group", (ids, segments, mode), ((count,), (segments + 1,)))
 
 

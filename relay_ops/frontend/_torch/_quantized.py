@@ -5,9 +5,6 @@ from typing import Any
 import numpy as np
 import tvm
 
-from topi import spec
-
-from ..._calls import make_call
 from ..._nodes import Node
 from .. import _tensors as tensors
 from .._quantized import QuantizedConstant
@@ -92,18 +89,8 @@ def _per_group(
     return _dequantized(context, table, scales, zero_points, group_size)
 
 
-def _ours(operator: spec.Operator) -> Any:
-    def convert(context: TorchGraph, *arguments: Any) -> Node:
-        given = dict(zip(operator.signature.parameters, arguments, strict=True))
-        return context.emit(make_call(operator, *operator.split(**given)))
-
-    return convert
-
-
 CONVERTERS.update(
     {
-        "takeput.quantized_take.default": _ours(spec.quantized_take),
-        "takeput.quantized_bag.default": _ours(spec.quantized_bag),
         "quantized.embedding_bag_byte_rowwise_offsets.default": _packed_bags(8, "float32"),
         "quantized.embedding_bag_4bit_rowwise_offsets.default": _packed_bags(4, "float16"),
         "quantized_decomposed.dequantize_per_tensor.default": _per_tensor,

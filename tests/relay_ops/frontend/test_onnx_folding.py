@@ -102,6 +102,7 @@ def test_saturation_and_a_backward_slice_of_constants():
     assert [x.tolist() for x in results(cases, as_constants=True)] == [[127], [1]]
 
 
+@pytest.mark.quick
 def test_every_fold_has_a_case_that_it_takes():
     cases = [case for kind in CASES.keys() - {"left to kernels"} for case in CASES[kind]]
     assert {name for name, _, _ in cases} == FOLDS.keys()

@@ -255,6 +255,7 @@ def test_an_integer_division_does_not_trap():
         compiled([1, 1], [1, 0])
 
 
+@pytest.mark.quick
 def test_refusals_name_every_operator_or_the_node(capfd):
     with pytest.raises(NotImplementedError, match=r"Det \(node 'a'\), mine.Gather \(node 'y'\)"):
         takeput.compile(parsed("(float[2, 2] x) => (y) { a = Det(x) y = mine.Gather(a, a) }"))
@@ -276,6 +277,7 @@ def test_refusals_name_every_operator_or_the_node(capfd):
         ("y = mine.Sum(x)", r"'c' \(Add\): the node is invalid: .*input 1 .* empty"),
     ],
 )
+@pytest.mark.quick
 def test_an_invalid_node_is_explained(body, problem):
     function = '<domain: "mine", opset_import: ["": 24]> Sum (a, b) => (c) { c = Add(a, b) }'
     with pytest.raises(ValueError, match=problem):

@@ -119,6 +119,7 @@ def test_example_models(example, sizes):
     torch.testing.assert_close(compiled(*arrays), reference(*arrays), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.quick
 def test_a_write_to_an_input_is_refused_by_name():
     with pytest.raises(NotImplementedError, match="writes in place to x"):
         takeput.compile(exported(lambda x, i, v: x.index_add_(0, i, v) * 2))

@@ -382,6 +382,7 @@ def test_without_checks_a_negative_index_counts_from_the_end():
 # Refusals
 
 
+@pytest.mark.quick
 def test_everything_unsupported_is_listed_at_once_with_its_source():
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -396,6 +397,7 @@ def test_everything_unsupported_is_listed_at_once_with_its_source():
     assert "aten.digamma" in message and "aten.rand" in message
 
 
+@pytest.mark.quick
 def test_an_argument_that_would_be_ignored_is_refused():
     def function(x):
         return torch.searchsorted(x, x, sorter=x.argsort())
@@ -405,6 +407,7 @@ def test_an_argument_that_would_be_ignored_is_refused():
 
 
 @pytest.mark.parametrize("wrong", [lambda a: relax.op.astype(a, "float64"), relax.op.permute_dims])
+@pytest.mark.quick
 def test_a_converter_that_disagrees_with_pytorchs_record_is_refused(wrong, monkeypatch):
     from relay_ops.frontend._torch._registry import CONVERTERS
 

@@ -162,6 +162,7 @@ def test_nvcc_compiles_gradients_and_masks(rng):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1000, "int32"), (2**26, "int64")])
+@pytest.mark.quick
 def test_offsets_are_32_bit_only_where_they_fit(rows, width):
     table = np.broadcast_to(np.float32(0), (rows, 64))
     func = schedules.cuda.schedule(prim_func(lambda o, *x: o.take(*x, 0), [table, I]))
@@ -264,6 +265,7 @@ def test_pytorchs_nvidia_wheels_alone_compile_exactly(monkeypatch, tmp_path):
     ("missing", "message"),
     [("libcuda.so.1", "driver is not installed.*libcuda.so.1"), ("libcudart.so.13", r"\[cuda\]")],
 )
+@pytest.mark.quick
 def test_a_missing_library_is_named(monkeypatch, missing, message):
     def load(name):
         if name == missing:

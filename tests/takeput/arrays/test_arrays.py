@@ -4,7 +4,6 @@ import inspect
 import re
 import tracemalloc
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -236,6 +235,7 @@ def test_lists_and_scalars():
         ),
     ],
 )
+@pytest.mark.quick
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
@@ -424,6 +424,7 @@ def test_a_fill_in_place_walks_memory_forwards(monkeypatch):
     assert launches[0].operands[0].strides[-1] == 1
 
 
+@pytest.mark.quick
 def test_a_key_that_does_not_broadcast_is_both_errors():
     for kind in (IndexError, ValueError):
         with pytest.raises(kind, match="do not broadcast"):
@@ -483,14 +484,16 @@ def test_out_in_the_place_of_an_option(shape, held):
         *((takeput.segment_reduce, a, x, 2, "sum", 0) for x in (ids, segments)),
         (takeput.segment_softmax, a, ids, 2, 0),
     ]
+    optional_arrays = "offsets", "weights", "alpha"
     for function, *arguments in calls:
         for place, (name, parameter) in enumerate(inspect.signature(function).parameters.items()):
-            is_option = parameter.default is not parameter.empty and parameter.annotation is not Any
+            is_option = parameter.default is not parameter.empty and name not in optional_arrays
             if is_option and parameter.kind is not parameter.KEYWORD_ONLY:
                 with pytest.raises(TypeError, match=rf"{name} cannot be an array; .* out="):
                     function(*arguments[:place], out)
 
 
+@pytest.mark.quick
 def test_a_mode_in_the_place_of_accumulate():
     with pytest.raises(TypeError, match="accumulate must be True or False, not 'clip'"):
         takeput.put(np.ones(2), [1], 5.0, "clip")

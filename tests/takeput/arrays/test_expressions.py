@@ -93,6 +93,7 @@ def test_lines_fuse_so_that_no_row_is_written_for_an_edge(graph):
         assert "gather rows" not in f.explain(**given | {"dst": dst}, y=(300, 24))
 
 
+@pytest.mark.quick
 def test_explain_gives_ranges_rules_and_derivatives(graph):
     text = expression(SPMM).explain(**graph[0], y=(300, 24))
     assert "for e in range(20000), axis 0 of dst" in text
@@ -221,6 +222,7 @@ def test_names_stay_text(backend):
     ],
     ids=lambda x: str(x)[:24],
 )
+@pytest.mark.quick
 def test_bad_text_is_refused_with_its_place(text, message, marked):
     with pytest.raises(ValueError, match=re.escape(message)) as caught:
         expression(text)(v=V)

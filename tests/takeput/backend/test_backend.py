@@ -217,6 +217,7 @@ def test_the_log_says_what_was_fused_and_left(caplog):
 
 
 @pytest.mark.parametrize("options", [{"rows": 1}, {"min_rows": "many"}])
+@pytest.mark.quick
 def test_bad_options_are_named(options):
     with pytest.raises(Exception, match=rf"ValueError: .*option '?{next(iter(options))}"):
         compiled(neighbour_sum, options=options)(*graph())

@@ -397,6 +397,7 @@ def test_the_registered_take_checks_by_default():
 
 
 @pytest.mark.parametrize("name", sorted(set(SCHEMAS) & set(takeput.__all__) - {"expression"}))
+@pytest.mark.quick
 def test_a_registered_operator_has_the_defaults_of_the_function(name):
     packet = getattr(torch.ops.takeput, name)
     arguments = getattr(packet, packet.overloads()[0])._schema.arguments
@@ -431,6 +432,7 @@ def test_a_program_exported_by_a_release_means_what_it_meant():
         module(a, beyond, T([9, 0]))
 
 
+@pytest.mark.quick
 def test_released_schemas_only_gain_arguments_with_defaults():
     def described(arguments):
         return [(x.name, str(x.type), x.has_default_value(), x.default_value) for x in arguments]
@@ -443,6 +445,7 @@ def test_released_schemas_only_gain_arguments_with_defaults():
         assert all(x.has_default_value() for x in new.arguments if x.name not in names)
 
 
+@pytest.mark.quick
 def test_operators_that_may_wait_are_kept_out_of_cuda_graphs():
     names = [*SCHEMAS, *(f"{x}_" for x in SCHEMAS if SCHEMAS[x].can_update), "true_positions"]
     for packet in (getattr(torch.ops.takeput, name) for name in names):
@@ -451,18 +454,17 @@ def test_operators_that_may_wait_are_kept_out_of_cuda_graphs():
 
 
 def test_pytorchs_private_names_are_used_in_one_module():
+    not_torch, of_tuples = ("self", "aten", "sys"), ("_make", "_replace")
+
     def private_names(source):
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.ImportFrom) and not node.level:
                 parts = [*node.module.split("."), *(x.name for x in node.names)]
-            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
-                "self",
-                "aten",
-            ):
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in not_torch:
                 parts = [node.attr]
             else:
                 continue
-            yield from (x for x in parts if x[0] == "_" and x[1] != "_" and x != "_make")
+            yield from (x for x in parts if x[0] == "_" and x[1] != "_" and x not in of_tuples)
 
     files = (ROOT / "takeput/pytorch").rglob("*.py")
     assert [x.name for x in files if any(private_names(x.read_text()))] == ["private.py"]

@@ -288,6 +288,7 @@ def test_bad_input(call, error):
         call(torch.ones(2, 3, dtype=torch.float64))
 
 
+@pytest.mark.quick
 def test_the_names_and_arguments():
     def arguments(name):
         return " ".join(inspect.signature(getattr(ts, name)).parameters)

@@ -57,6 +57,7 @@ def test_equal_calls_share_an_entry_and_other_thresholds_do_not(folder, compilat
     assert {stat.S_IMODE(x.stat().st_mode) for x in (folder, *folder.iterdir())} == {0o700, 0o600}
 
 
+@pytest.mark.quick
 def test_the_name_covers_the_source_tvm_and_the_cpu(monkeypatch):
     def name():
         cache._environment.cache_clear()

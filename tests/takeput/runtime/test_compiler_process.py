@@ -232,6 +232,7 @@ def test_a_new_model_where_memory_may_not_be_both_written_and_executed(cold):
     assert cold(MDWE + MODEL + "print(model(np.array([7, 0])))") == "[7. 0.]\n"
 
 
+@pytest.mark.quick
 def test_a_terminal_is_told_of_a_long_compilation_until_it_ends(monkeypatch):
     class Stream(io.StringIO):
         def write(self, text):

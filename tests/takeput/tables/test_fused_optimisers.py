@@ -268,6 +268,7 @@ def test_replicas_are_refused(finds_unused, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("tie", [lambda x: x, lambda x: torch.nn.Parameter(x.data)])
+@pytest.mark.quick
 def test_tied_tables_are_refused(tie):
     tables = EmbeddingTables([9, 9], DIM, optimizer="sgd")
     tables.weight_1 = tie(tables.weight_0)
@@ -300,6 +301,7 @@ def test_a_table_that_two_modules_train_is_refused():
         ),
     ],
 )
+@pytest.mark.quick
 def test_what_a_fused_step_would_bypass_is_refused(change):
     change(tables := make())
     with pytest.raises(RuntimeError, match=r"table 1 .* would bypass"):
@@ -351,6 +353,7 @@ def test_sending_tables_to_a_process_shares_them_as_for_any_module():
 
 
 @pytest.mark.parametrize("how", COPIES)
+@pytest.mark.quick
 def test_a_pickle_is_as_large_as_the_tables(how):
     tables = COPIES[how](EmbeddingTables([1000] * 26, 16, optimizer=ADAGRAD))
     assert len(pickle.dumps(tables)) < 1.05 * 26 * 1000 * 17 * 4

@@ -24,6 +24,7 @@ def test_one_two_and_three_ranks_agree_with_one_process(tmp_path):
     assert [x.returncode for x in ranks] == [0] * 3, "\n".join(x.stderr[-3000:] for x in ranks)
 
 
+@pytest.mark.quick
 def test_ranks_on_one_machine_share_its_cores(monkeypatch):
     for name in "TVM_NUM_THREADS", "OMP_NUM_THREADS":
         monkeypatch.delenv(name, raising=False)

@@ -135,6 +135,7 @@ def test_bad_batches(arguments, error, message):
         ({"lr": float("nan")}, "lr must be 0 or more"),
     ],
 )
+@pytest.mark.quick
 def test_bad_settings(changed, message):
     with pytest.raises(ValueError, match=message):
         EmbeddingTables(**{"rows": ROWS, "dim": DIM} | changed)
