@@ -66,7 +66,10 @@ def numbers(
     types: Sequence[int],
     has_words: Sequence[bool],
 ) -> bytes:
-    """Packs the `Numbers` struct of `short_path.c`."""
+    """Packs the `Numbers` struct of `short_path.c`. It is empty if the call does not fit."""
+    ranks = () if in_place else ranks  # nothing is allocated
+    if len(ranks) > _MAX_RESULTS or len(types) > _MAX_OPERANDS:
+        return b""
 
     def padded(values: Sequence[int], length: int) -> list[int]:
         return [*values, *[0] * (length - len(values))]
@@ -82,7 +85,7 @@ def numbers(
 
 def remember(recipes: dict[Any, Recipe], recipe: Recipe, *call: object) -> None:
     """Stores `recipe` under the signature of `call`, which is `run`'s arguments but the last."""
-    if (key := _signature(*call)) is not None:
+    if recipe.numbers and (key := _signature(*call)) is not None:
         if len(recipes) >= _MAX_RECIPES:
             recipes.clear()
         recipes[key] = recipe

@@ -53,11 +53,12 @@ def with_gradients(function, inputs, parameters=()):
 
 
 def assert_matches_eager(function, ours, *inputs, tolerance=2e-5):
-    """Gives the programs that ran."""
+    """Compares a first call, and a second on the short path. Gives the first one's programs."""
     parameters = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
     with launches() as programs:
         found = with_gradients(ours, inputs, parameters)
-    for actual, expected in zip(found, with_gradients(function, inputs, parameters), strict=True):
+    again, wanted = (with_gradients(x, inputs, parameters) for x in (ours, function))
+    for actual, expected in zip((*found, *again), (*wanted, *wanted), strict=True):
         scale = 1 if expected is None else max(1, expected.nan_to_num(0, 0, 0).abs().max().item())
         atol = tolerance * scale
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=atol, equal_nan=True)

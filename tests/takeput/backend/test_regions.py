@@ -195,6 +195,15 @@ def test_several_results_come_from_one_pass():
     assert runtime.kernels.rules(key) == ["one pass"]
 
 
+@pytest.mark.parametrize("count", [5, pytest.param(26, marks=pytest.mark.sample)])
+def test_more_results_or_operands_than_the_short_path_has_room_for(count):
+    def scaled(x, i):
+        return tuple(x[i] * k for k in range(2, count + 2))
+
+    inputs = floats(NODES, 20).detach(), ids(EDGES)
+    assert len(assert_matches_eager(scaled, compiled(scaled), *inputs)) < count / 4
+
+
 def test_a_fixed_graph_size_is_no_part_of_a_kernel(monkeypatch):
     def total(x, i, j):
         return x.index_add(0, j, x[i].tanh())
