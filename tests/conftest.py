@@ -37,8 +37,12 @@ def quick_tests_compile_nothing(request, monkeypatch):
 @pytest.fixture
 def gpus(monkeypatch):
     """The stand-in's GPUs, with PyTorch tensors on them and the kernels that a real one gets."""
+    import torch
+
     from .standin import pytorch
 
+    if torch.backends.cuda.is_built():
+        pytest.skip("the stand-in's tensors need PyTorch's CPU build")
     backends.use_gpus(monkeypatch)
     pytorch.plug_in(monkeypatch)
     return pytorch

@@ -24,7 +24,7 @@ from ._operators import (
     take_along_axis,
 )
 from ._overlap import is_same_view
-from ._pytorch import is_tensor, wants_gradient
+from ._pytorch import is_tensor, length_from_data, wants_gradient
 from ._segments import (
     Grouped,
     Segments,

@@ -6,6 +6,7 @@ That package is imported only once a caller passes a tensor, or `torch.compile` 
 import sys
 from functools import cache
 from types import ModuleType
+from typing import SupportsInt
 
 from ..runtime import import_uninterrupted
 
@@ -24,6 +25,13 @@ def dynamo_is_tracing() -> bool:
     """Whether Dynamo, the bytecode tracer of `torch.compile`, is tracing the caller."""
     torch = sys.modules.get("torch")
     return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def length_from_data(value: SupportsInt, remedy: str) -> int:
+    """Returns `int(value)`, but refuses under `torch.jit.trace`, which would freeze it."""
+    if is_tensor(value) and sys.modules["torch"].jit.is_tracing():
+        raise ValueError(f"torch.jit.trace would freeze a length that is read from data: {remedy}")
+    return int(value)
 
 
 @cache

@@ -9,7 +9,7 @@ from topi import spec
 from ._dispatch import run
 from ._holders import A, Operand, holder_of
 from ._operands import as_data, as_indices
-from ._pytorch import dynamo_is_tracing, is_tensor, wants_gradient
+from ._pytorch import dynamo_is_tracing, is_tensor, length_from_data, wants_gradient
 
 _EXTREMES = "max", "min", "amax", "amin"
 _MANY_IDS = 1 << 15  # with fewer ids, an extra call to group them costs more than it saves
@@ -49,7 +49,8 @@ class Segments:
             raise ValueError("Segments: offsets must start at 0, and never decrease")
         segments = cls.__new__(cls)
         segments._order, segments._offsets, segments._mode = None, offsets, "strict"
-        segments._ids = run(spec.segment_ids, (offsets, int(offsets[-1])), ())
+        length = length_from_data(offsets[-1], "use Segments(ids, num_segments)")
+        segments._ids = run(spec.segment_ids, (offsets, length), ())
         return segments
 
     @property
@@ -217,7 +218,7 @@ def _segments(
     name: str, data: Any, segments: Any, num_segments: Any, mode: str, axis: int = 0
 ) -> _GroupedIds:
     if not isinstance(segments, Segments):
-        if num_segments is None:
+        if num_segments is None and not _is_traced_tensor(segments):
             segments = as_indices(name, segments, holder_of(data), as_data(name, data))
         count = _count(segments, num_segments)
         has_rows = getattr(data, "ndim", 0) > 1 and not getattr(axis, "ndim", 0) and axis == 0
@@ -269,14 +270,26 @@ def _count(ids: Any, num_segments: Any) -> Any:
     if type(ids) is np.ndarray and 0 < ids.size < _MANY_IDS and ids.dtype.kind in "iu":
         return max(ids.item(ids.argmax()) + 1, 0)  # `max` takes five times as long to start
     # The operator refuses other types, with its own message.
-    has_largest = all(ids.shape) and spec.is_integer(holder_of(ids).dtype_name(ids))
-    return max(int(ids.max()) + 1, 0) if has_largest else 0
+    has_largest = all(ids.shape) and spec.is_integer(_dtype_name(ids))
+    return max(length_from_data(ids.max(), "pass num_segments") + 1, 0) if has_largest else 0
+
+
+def _is_traced_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor under Dynamo, which cannot trace our conversions."""
+    return dynamo_is_tracing() and is_tensor(value)
+
+
+def _dtype_name(array: Any) -> str:
+    if _is_traced_tensor(array):
+        return str(array.dtype).removeprefix("torch.")
+    return holder_of(array).dtype_name(array)
 
 
 def _own_vector(name: str, values: Any) -> Any:
-    beside = values if is_tensor(values) else np.empty(0)
-    vector = as_indices("Segments", values, holder := holder_of(values), beside)
-    if not spec.is_integer(dtype := holder.dtype_name(vector)):
+    vector, beside = values, values if is_tensor(values) else np.empty(0)
+    if not _is_traced_tensor(values):
+        vector = as_indices("Segments", values, holder_of(values), beside)
+    if not spec.is_integer(dtype := _dtype_name(vector)):
         raise TypeError(f"Segments: {name} must have an integer type, not {dtype}")
     if vector.ndim != 1:
         raise ValueError(f"Segments: {name} must be a vector, not of shape {tuple(vector.shape)}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -149,6 +149,10 @@ def _positions_for_autograd(mask: torch.Tensor) -> torch.Tensor:
         return torch.ops.takeput.true_positions(mask)
 
 
+def _refuse_batched_mask(*_: Any) -> NoReturn:
+    raise RuntimeError("vmap cannot batch a boolean mask, as its count may differ in each batch")
+
+
 for _schema in SCHEMAS.values():
     _register(_schema)
 _define(
@@ -157,3 +161,4 @@ _define(
     _fake_positions,
     _positions_for_autograd,
 )
+torch.library.register_vmap("takeput::true_positions", _refuse_batched_mask, lib=_library)

@@ -62,6 +62,11 @@ _modes, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 _has_function_modes, _PRE_DISPATCH = _C._is_torch_function_mode_enabled, _C.DispatchKey.PreDispatch
 
 
+def is_in_torch_ops(module: str) -> bool:
+    """Whether `module` is where the operators of `torch.ops` say that they are defined."""
+    return module.startswith("torch._ops")
+
+
 def is_eager() -> bool:
     """Returns False under a tracer, a mode or a transform. The short path calls this every time."""
     if _modes() or are_transforms_active() or _is_jit_tracing() or forward_ad._current_level >= 0:

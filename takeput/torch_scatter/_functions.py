@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ..arrays import length_from_data
 from ._index import ElementIds, in_coo, in_csr, last_axis, scattered, with_length
 from ._reductions import extreme, fitting, reduced, written
 
@@ -55,7 +56,8 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Each slice of `src`, repeated over its range of `indptr`."""
     dim = last_axis(src.shape, indptr)
-    length = int(indptr.max()) if src.numel() and indptr.numel() else 0
+    has_data = src.numel() and indptr.numel()
+    length = length_from_data(indptr.max(), "use gather_coo") if has_data else 0
     if not src.shape[dim]:
         return src.clone() if out is None else out
     if src.shape[dim] != indptr.shape[dim] - 1:

@@ -91,9 +91,10 @@ def scattered(
     if out is not None:
         dim_size = out.shape[dim]
     elif dim_size is None:
-        dim_size = max(int(index.max()) + 1, 0) if ids.numel() else 0
-    # `int()` would specialise a SymInt to its present value.
-    is_symbol = isinstance(dim_size, int | torch.SymInt)
+        largest = arrays.length_from_data(index.max(), "pass dim_size") if ids.numel() else -1
+        dim_size = max(largest + 1, 0)
+    # `int()` would specialise a SymInt to its present value. Dynamo 2.9 cannot trace a union.
+    is_symbol = isinstance(dim_size, (int, torch.SymInt))
     return _simplest(ids, dim, dim_size if is_symbol else int(dim_size))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .. import private
 from ._shapes import INDEX_TYPES
 
 _MODULES = "torch", "_operator"
@@ -46,7 +47,7 @@ def name_of_call(node: Node) -> str:
     if node.op == "call_method":
         return str(node.target)
     module = getattr(node.target, "__module__", None) or ""
-    is_known = module.partition(".")[0] in _MODULES and not module.startswith("torch._ops")
+    is_known = module.partition(".")[0] in _MODULES and not private.is_in_torch_ops(module)
     return getattr(node.target, "__name__", "") if node.op == "call_function" and is_known else ""
 
 

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import takeput
 from examples import force_field
+from takeput import torch_scatter
 from takeput.pytorch import SCHEMAS
 from tests.support.processes import ROOT, run_python
 from tests.topi.test_gradients import CASES as ARRAY_CASES
@@ -310,6 +311,40 @@ def test_a_traced_call_is_recorded(tracer):
     function(*operands)  # the short path now knows these calls
     traced = TRACERS[tracer](function, *operands)
     assert traced(T([0.0, 1, 4]), T([1, 0, 0])).tolist() == [7, 4]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: takeput.segment_reduce(x, i),
+        lambda x, i: takeput.segment_reduce(x, takeput.Segments.from_offsets(i)),
+        lambda x, i: torch_scatter.scatter_add(x, i),
+        lambda x, i: torch_scatter.gather_csr(x[:1], i),
+    ],
+)
+def test_a_trace_does_not_freeze_a_length_that_is_read_from_data(function):
+    with pytest.raises(ValueError, match="would freeze a length"):
+        torch.jit.trace(function, (T([1.0, 2]), T([0, 2])))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("count", [3, None])
+def test_segments_are_made_inside_compiled_code(count):
+    def function(x, i):
+        grouped = takeput.Segments(i, count)
+        return takeput.segment_reduce(x, grouped) + takeput.segment_reduce(x, i, count)
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=count is not None)
+    assert compiled(T([1.0, 2, 4]), T([2, 0, 2])).tolist() == [4, 0, 10]
+    assert compiled(T([1.0, 2, 4]), T([1, 1, 0])).tolist() == [8, 6, 0][: count or 2]
+
+
+def test_vmap_refuses_a_batch_of_masks_even_with_equal_counts():
+    with pytest.raises(RuntimeError, match="cannot batch a boolean mask"):
+        torch.vmap(lambda mask: takeput.index(T([1.0, 2]), mask))(torch.eye(2, dtype=torch.bool))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
