@@ -21,8 +21,8 @@ def apply(
 ) -> tvm.IRModule:
     """A module in which every PrimFunc is scheduled for `target`: "llvm", "cuda" or a Target.
 
-    `check_indices=False` drops the checks of `raise` and `strict`. Under `raise`, negative indices
-    still count from the end.
+    `check_indices=False` drops the checks of `raise` and `strict`, and a negative index then
+    counts from the end.
     `deterministic=True` makes float scatters on cuda combine in the sequential order.
     `keep_output=True` leaves the output buffer as it was when the kernel raises.
     `thresholds` are this machine's unless given.

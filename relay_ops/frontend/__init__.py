@@ -25,7 +25,7 @@ def from_torch(exported_program: "ExportedProgram", *, strict: bool = True) -> t
     """A Relax module for a `torch.export.ExportedProgram`, with its weights bound.
 
     A negative index is refused wherever PyTorch refuses it. With `strict=False` it always counts
-    from the end, which is for a build with `check_indices=False`.
+    from the end.
     """
     from ._torch import convert
 

@@ -100,7 +100,7 @@ def _schedule(
     if check_indices not in (True, False):
         raise ValueError(f"check_indices must be True or False, not {check_indices!r}")
     _log.info("importing the graph")
-    module = _imported(source, check_indices)
+    module = _imported(source)
     declared = dict(module["main"].attrs.items())
     _log.info("fusing and scheduling")
     module = keep_state(_with_defaults(module))
@@ -108,13 +108,12 @@ def _schedule(
     return _Scheduled(module, manifest_of(module, declared, target), target)
 
 
-def _imported(source: Any, check_indices: bool) -> tvm.IRModule:
+def _imported(source: Any) -> tvm.IRModule:
     framework = framework_of(source)
     if framework == "onnx":
         return frontend.from_onnx(source, overridable=True)
     if framework == "torch":
-        # Without the check, a negative index in strict mode would read before the array.
-        return frontend.from_torch(source, strict=check_indices)
+        return frontend.from_torch(source)
     if "main" not in source or not isinstance(source["main"], relax.Function):
         raise ValueError("compile: the module has no Relax function called main")
     return source

@@ -75,13 +75,13 @@ class Position:
         return index.trusted() if self.mode == "fast" else index
 
     def trusted(self) -> "Position":
-        """Returns this position without its check.
+        """Returns this position without its check. What was checked counts from the end.
 
         In a branch that is not taken the index may be anything, so there it is kept in bounds.
         """
         if self.is_in_branch and (self.raises or self.mode == "fast"):
-            return replace(self, mode="raise" if self.mode == "raise" else "strict", when=FALSE)
-        return replace(self, mode={"raise": TRUSTED, "strict": "fast"}.get(self.mode, self.mode))
+            return replace(self, mode="raise" if self.raises else "strict", when=FALSE)
+        return replace(self, mode=TRUSTED) if self.raises else self
 
     @property
     def is_in_branch(self) -> bool:

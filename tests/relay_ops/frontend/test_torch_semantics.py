@@ -373,9 +373,10 @@ def test_an_index_is_refused_wherever_pytorch_refuses_it(name):
             torch.testing.assert_close(model(*inputs), expected)
 
 
-def test_without_checks_a_negative_index_counts_from_the_end():
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_without_checks_a_negative_index_counts_from_the_end(is_imported):
     program = exported(NEGATIVE_INDICES["embedding"], rows(3), torch.tensor([1, 0]))
-    model = takeput.compile(program, check_indices=False)
+    model = takeput.compile(from_torch(program) if is_imported else program, check_indices=False)
     torch.testing.assert_close(model(rows(3), torch.tensor([-1, 0])), rows(3)[[2, 0]])
 
 
