@@ -96,7 +96,7 @@ class _GroupedIds(NamedTuple):
             return self
         if not any(map(wants_gradient, operands)):
             return self
-        if np.ndim(operands[0]) < 2 or not _is_worth_grouping(self.ids, self.num_segments):
+        if not _is_worth_grouping(self.ids, self.num_segments) or np.ndim(operands[0]) < 2:
             return self
         return _GroupedIds(*self[:2], *run(spec.group, self[:2], (mode,)))
 

@@ -174,7 +174,8 @@ def allow_in_place(operator: Any, in_place: Any, condition: Callable[[Any], bool
     """Lets Inductor call `in_place` wherever nothing reads the first operand afterwards."""
     from torch._inductor.fx_passes.reinplace import InplaceableOp, inplaceable_ops
 
-    inplaceable_ops[operator] = InplaceableOp(in_place, 0, condition)
+    if torch.__version__ >= (2, 13):  # in 2.9, Inductor cannot lower our in-place operators
+        inplaceable_ops[operator] = InplaceableOp(in_place, 0, condition)
 
 
 def aot_autograd(**compilers: Any) -> Any:

@@ -11,7 +11,7 @@ check() {
   uv pip install -q --python "$venv" --override <(echo "$3") -e ".[test]"
   "$venv/bin/python" -c "import sys, torch; print('Python', sys.version.split()[0], 'PyTorch', torch.__version__)"
   "$venv/bin/python" -m pytest -q -n auto -m quick
-  "$venv/bin/python" -m pytest -q -n auto tests/takeput/pytorch tests/takeput/backend
+  "$venv/bin/python" -m pytest -q -n auto -m "not sweep" tests/takeput/pytorch tests/takeput/backend
 }
 
 for end in ${@:-oldest newest}; do

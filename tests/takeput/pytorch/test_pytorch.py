@@ -142,7 +142,9 @@ def test_every_way_to_a_hessian_agrees(case):
 
 
 @every_case
-def test_compiled_whole_with_dynamic_shapes(case):
+def test_compiled_whole_with_dynamic_shapes(case, monkeypatch):
+    if torch.__version__ < (2, 13):  # as PyTorch's own `x[mask]` needs
+        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
     function, tensors = prepared(case)
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -408,7 +410,7 @@ def test_inductor_writes_in_place():
     compiled = torch.compile(step, fullgraph=True)
     result, (code,) = torch._inductor.utils.run_and_get_code(compiled, *copies)
     assert_close((result, copies[0]), (step(*operands), operands[0]))
-    assert "takeput.index_copy_" in code
+    assert ("takeput.index_copy_" in code) == (torch.__version__ >= (2, 13))
 
 
 def test_the_registered_take_checks_by_default():
