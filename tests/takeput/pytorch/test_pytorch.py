@@ -142,13 +142,13 @@ def test_every_way_to_a_hessian_agrees(case):
 
 
 @every_case
-def test_compiled_whole_with_dynamic_shapes(case, monkeypatch):
-    if torch.__version__ < (2, 13):  # as PyTorch's own `x[mask]` needs
-        monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
+def test_compiled_whole_with_dynamic_shapes(case):
     function, tensors = prepared(case)
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-    results = [x(*tensors) for x in (compiled, function)]
+    is_old = torch.__version__ < (2, 13)  # where PyTorch's own `x[mask]` needs this setting too
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=is_old):
+        results = [x(*tensors) for x in (compiled, function)]
     assert_close(*results)
     assert_close(*(torch.autograd.grad(x.sin().sum(), tensors) for x in results))
 

@@ -305,7 +305,7 @@ def test_the_names_and_arguments():
 def test_it_stands_in_for_the_package_in_pyg():
     script = """
 import sys, takeput.torch_scatter; sys.modules["torch_scatter"] = takeput.torch_scatter
-import torch, torch_geometric
+import tests.support.geometric, torch, torch_geometric
 from torch_scatter import scatter
 from torch_scatter.composite import scatter_std
 from torch_scatter.utils import broadcast
