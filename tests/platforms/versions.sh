@@ -6,9 +6,9 @@ cd "$(dirname "$0")/../.."
 
 check() {
   local venv=.venv-$1
-  # The test extra pins the PyTorch that CI uses.
+  # The test extra pins the PyTorch that CI uses. The oldest Inductor imports setuptools.
   uv venv -q --allow-existing --python "$2" "$venv"
-  uv pip install -q --python "$venv" --override <(echo "$3") -e ".[test]"
+  uv pip install -q --python "$venv" --override <(echo "$3") -e ".[test]" setuptools
   "$venv/bin/python" -c "import sys, torch; print('Python', sys.version.split()[0], 'PyTorch', torch.__version__)"
   "$venv/bin/python" -m pytest -q -n auto -m quick
   "$venv/bin/python" -m pytest -q -n auto -m "not sweep" tests/takeput/pytorch tests/takeput/backend
