@@ -199,6 +199,8 @@ def test_a_module_of_format_1(stage):
 
 
 def exported_narrow_totals():
+    import takeput.pytorch  # noqa: F401  (it registers the operators)
+
     return torch.export.load(io.BytesIO(unpacked("exported-narrow-totals.pt2")))
 
 
