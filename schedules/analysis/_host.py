@@ -1,6 +1,7 @@
 """What host code needs and TIR cannot express: addresses, LLVM IR helpers, and stack arrays."""
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -100,4 +101,10 @@ def with_locals_on_stack(body: Stmt) -> Stmt:
         words = -(-int(total_bytes(buffer)) // 8)
         return tirx.DeclBuffer(buffer, data=tirx.tvm_stack_alloca("shape", words))
 
-    return rewrite(body, tirx.AllocBuffer, place)
+    def lane_by_lane(loop: Any) -> Stmt:
+        """The lanes of a vector loop would share an array on the stack, so they take turns."""
+        if loop.kind != tirx.ForKind.VECTORIZED or not collect(loop.body, tirx.AllocBuffer):
+            return loop
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return rewrite(rewrite(body, tirx.For, lane_by_lane), tirx.AllocBuffer, place)

@@ -196,6 +196,12 @@ def test_segment_softmax(on, rng, rank, dtype, grouped):
         assert_close(found, expected, rtol=8e-3 if dtype is torch.bfloat16 else 2e-6, atol=1e-37)
 
 
+def test_each_column_of_a_guarded_bfloat16_softmax_has_its_own_value():
+    scores = torch.tensor([[0, 0, 0, 0], [0, 1, 2, 3], [9, 9, 9, 9]], dtype=torch.bfloat16)
+    found = takeput.segment_softmax(scores, [0, 0, -1], 1, 0, "skip")
+    assert_close(found, torch.cat([scores[:2].softmax(0), 0 * scores[2:]]))
+
+
 def test_a_nan_or_an_infinity_spoils_only_its_own_softmax():
     scores = np.float32([[np.nan, np.inf], [0, 0], [1, 1], [2, 2], [0, 0]])
     expected = np.where(IDS[:, None] == 2, np.nan, np.float32([0.5, 0.5]))
