@@ -136,7 +136,10 @@ class Shared:
         ]
         varying = [group, *(x.var for stage in self.stages for x in stage.all_axes())]
         scattered = _scattered_rows(by_row, row if grouping else None, varying, self.shrunk)
-        stages: dict[str, Any] = {x: tuple(map(lowered, found)) for x, found in parts.items()}
+        stages: dict[str, Any] = {
+            role: tuple(lowered(x.map(self._in_first_row)) for x in found)
+            for role, found in parts.items()
+        }
         return Pass(
             (outer,),
             row,
@@ -146,6 +149,15 @@ class Shared:
             kept=tuple(lowered(x[(i64(0), *(n - 1 for n in x.ty.shape[1:]))]) for x in self.shrunk),
             scattered=tuple((lowered(x), length) for x, length in scattered),
         )
+
+    def _in_first_row(self, part: Any) -> Any:
+        """Moves each access to a shrunk array to row 0. Its column may still depend on the row."""
+
+        def moved(load: Load) -> Expr:
+            is_shrunk = tir.uses(self.shrunk, load.source)
+            return load.source[(i64(0), *list(load.indices)[1:])] if is_shrunk else load
+
+        return tir.rewrite(part, tvm.ir.TensorLoad, moved)
 
     def _as_total(self, stage: Store) -> str | None:
         if not isinstance(stage, Reduce) or not _has_rows(stage) or len(stage.over) != 1:

@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 
 from topi import tir
-from topi.tir import Buffer, Expr, Load, Position, i64
+from topi.tir import Buffer, Expr, Load, Position
 
 from .. import analysis
 from ..analysis import Fold, Pass, Step, Store, Values
@@ -166,11 +166,10 @@ class _BlockWriter:
 
     def _placed(self, root: Any, at: Values) -> Any:
         """Returns `root` at a row or group. Loads of a shrunk array read its one local row."""
-        first = {self.stage.row: i64(0), self.stage.axes[0].var: i64(0)}
 
         def shrunk(load: Load) -> Expr:
             row = self._kept.get(load.source)
-            return load if row is None else row[tir.substitute(analysis.offset_of(load), first)]
+            return load if row is None else row[analysis.offset_of(load)]
 
         placed = tir.substitute(tir.rewrite(root, tvm.ir.TensorLoad, shrunk), at)
         return analysis.bind_positions(self.context.code, placed)

@@ -350,7 +350,9 @@ NEGATIVE_INDICES = {
 @pytest.mark.parametrize(
     "name",
     [
-        x if x in ("embedding", "subscript") else pytest.param(x, marks=pytest.mark.sample)
+        x
+        if x in ("embedding", "subscript", "nll_loss")
+        else pytest.param(x, marks=pytest.mark.sample)
         for x in NEGATIVE_INDICES
     ],
 )
