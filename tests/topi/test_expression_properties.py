@@ -43,9 +43,15 @@ def check_values(case, rng, call):
             with pytest.raises(ERRORS):
                 call(function, given, lengths)
             continue
-        np.testing.assert_allclose(
-            call(function, given, lengths), expected, 1e-9, 1e-12, strict=True
-        )
+        try:
+            found = call(function, given, lengths)
+        except ZeroDivisionError:
+            # Python leaves a turn at its first bad subscript, and we compute them all.
+            assert case.mode == "skip"
+            with pytest.raises(ZeroDivisionError):
+                case._replace(mode="fill").run(given, lengths)
+            continue
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-12, strict=True)
 
 
 @pytest.mark.parametrize("seed", seeds(3, 9, 288))
