@@ -6,12 +6,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def python(*arguments, cwd=ROOT, **environment):
+def python(*arguments, cwd=ROOT, timeout=300, **environment):
     """A fresh interpreter, without the thread settings that this one has gathered."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TVM_")}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(
-        command, cwd=cwd, env=inherited | environment, capture_output=True, text=True, timeout=300
+        command,
+        cwd=cwd,
+        env=inherited | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
 
 

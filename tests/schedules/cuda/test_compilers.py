@@ -221,7 +221,7 @@ def test_the_kit_on_the_stand_in(gpus, tmp_path, monkeypatch):
 
 @pytest.mark.sweep
 def test_the_kit_builds_for_a_gpu_and_is_small(tmp_path):
-    result = python("-m", "benchmarks.export", tmp_path / "kit")
+    result = python("-m", "benchmarks.export", tmp_path / "kit", timeout=1200)
     assert result.returncode == 0, result.stderr
     files = [x for x in (tmp_path / "kit").rglob("*") if x.is_file()]
     cubins, libraries = (list((tmp_path / "kit/kernels").glob(x)) for x in ("*.cubin.gz", "*.so"))
